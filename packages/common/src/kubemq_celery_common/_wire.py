@@ -32,8 +32,10 @@ def encode(message: Message, client_id: str) -> pb.QueueMessage:
         Channel=message.channel,
         Metadata=message.metadata,
         Body=message.body,
-        Tags=message.tags,
     )
+    tags = encoded.Tags  # Quicker than passing the mapping above.
+    for key, value in message.tags.items():
+        tags[key] = value
     if message.delay or message.expiration:
         encoded.Policy.DelaySeconds = message.delay
         encoded.Policy.ExpirationSeconds = message.expiration

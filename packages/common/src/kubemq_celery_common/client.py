@@ -9,7 +9,7 @@ import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire, events
-from ._link import Link, Stream, link_to
+from ._link import Link, Stream, dialer_for
 from .downstream import Downstream
 from .errors import ConnectionFailed, KubeMQError, Refused
 from .messages import Depth, Limits, Message, ServerInfo
@@ -33,15 +33,16 @@ class Client:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings.for_connection()
+        self._link = dialer_for(self.settings).link
 
     def ping(self, timeout: float | None = None) -> ServerInfo:
-        link = link_to(self.settings)
+        link = self._link()
         reply = link.call(link.stub.Ping, pb.Empty(), timeout or self.settings.connection_timeout)
         return ServerInfo(reply.Host, reply.Version, reply.ServerStartTime)
 
     def send(self, message: Message) -> None:
         """Store a message on a queue channel, and return once the server has confirmed it."""
-        link = link_to(self.settings)
+        link = self._link()
         request = _wire.encode(message, link.queues_id)
         result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
         if result.IsError:
@@ -57,7 +58,7 @@ class Client:
             if len(batch) == 1:
                 self.send(batch[0])
                 continue
-            link = link_to(self.settings)
+            link = self._link()
             request = pb.QueueMessagesBatchRequest(
                 Messages=[_wire.encode(message, link.queues_id) for message in batch]
             )
@@ -74,7 +75,7 @@ class Client:
 
         The server serves one peek at a time on a channel.
         """
-        link = link_to(self.settings)
+        link = self._link()
         request = _peek_request(link, channel, count, wait)
         timeout = wait + self.settings.connection_timeout
         return _peeked(channel, link.call(link.stub.ReceiveQueueMessages, request, timeout))
@@ -84,7 +85,7 @@ class Client:
 
         The server's own shortest wait is a second, so the call's deadline does the timing.
         """
-        link = link_to(self.settings)
+        link = self._link()
         request = _peek_request(link, channel, count, 1)
         try:
             reply = link.stub.ReceiveQueueMessages(request, timeout=seconds, metadata=link.metadata)
@@ -103,7 +104,7 @@ class Client:
         Unlike a Get, it takes its turn among the channel's peeks, so it hides nothing from
         them. If it fails, the messages may be gone.
         """
-        link = link_to(self.settings)
+        link = self._link()
         request = _peek_request(link, channel, count, 1)
         request.IsPeak = False
         timeout = 1 + self.settings.connection_timeout
@@ -111,14 +112,14 @@ class Client:
 
     def watch(self, channel: str, wait: int) -> "Watch":
         """Start waiting, for about `wait` seconds, until a channel has a message."""
-        return Watch(link_to(self.settings), channel, wait)
+        return Watch(self._link(), channel, wait)
 
     def downstream(self) -> Downstream:
-        return Downstream(link_to(self.settings))
+        return Downstream(self._link())
 
     def publish(self, message: Message, *, store: bool = False) -> None:
         """Send an event. Nothing confirms that it was received or stored."""
-        events.publish(link_to(self.settings), message, store)
+        events.publish(self._link(), message, store)
 
     def subscribe(
         self,
@@ -129,16 +130,14 @@ class Client:
         group: str = "",
         store: bool = False,
     ) -> events.Subscription:
-        return events.Subscription(
-            link_to(self.settings), channel, on_event, on_error, group, store
-        )
+        return events.Subscription(self._link(), channel, on_event, on_error, group, store)
 
     def depths(self, channels: Sequence[str]) -> dict[str, Depth]:
         """Return the depth of each channel that the server can report on beyond doubt.
 
         The server scans all of its channels to answer, so ask sparingly.
         """
-        link = link_to(self.settings)
+        link = self._link()
         if link.lacks_queues_info:
             return {}
         names = {name for channel in channels for name in (channel, channel.strip(_TRIMMED))}
@@ -161,7 +160,7 @@ class Client:
 
     def limits(self) -> Limits:
         """Find the server's limits without storing anything."""
-        link = link_to(self.settings)
+        link = self._link()
         if link.limits is None:
             # Each probe also breaks a rule that the server checks later, so it is always
             # refused, and the error tells whether the value itself passed.

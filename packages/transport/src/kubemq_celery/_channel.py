@@ -50,6 +50,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         self._unacked: dict[str, Delivery | tuple[Listener, Envelope]] = {}
         self._receiving: Receiver | None = None
         self._turn = 0
+        self._tag_prefix = uuid()
 
     # Declaring
 
@@ -160,6 +161,10 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     ) -> tuple[list[Message], list[Message]]:
         self._inplace_augment_message(message, exchange, routing_key)
         return self._exchanges.resolve(message, exchange, routing_key or "", mandatory)
+
+    def _next_delivery_tag(self) -> str:
+        # Kombu's own makes a UUID each time, for a tag that our consumers replace.
+        return f"{self._tag_prefix}-{next(self._tags)}"
 
     # Consuming
 

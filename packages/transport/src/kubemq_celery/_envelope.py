@@ -29,9 +29,11 @@ DEAD_AT = "kombu-dead-at"
 #: The metadata of an empty message that only serves to end a Get. Readers discard it.
 FILLER = "kombu-filler/1"
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+
 
 def dump(envelope: Envelope) -> bytes:
-    text: str = json.dumps(envelope)
+    text: str = _ENCODER.encode(envelope)
     return text.encode()
 
 
