@@ -1,7 +1,11 @@
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
+from kubemq.grpc import kubemq_pb2 as pb
+from kubemq.grpc import kubemq_pb2_grpc as rpc
 
 from kubemq_celery_common import ConnectionFailed, Refused
 from kubemq_celery_common.client import Client
@@ -31,6 +35,57 @@ def test_a_refused_send_raises_alone_and_in_a_batch(client, channel):
         client.send(Message("not a name", b"x"))
     with pytest.raises(Refused, match="Error 135"):
         client.send_batch([Message(channel, b"x"), Message(channel, b"x", delay=10**8)])
+    with pytest.raises(Refused, match="Error 120"):
+        client.send_repeatable(Message("not a name", b"x"))
+
+
+@pytest.mark.parametrize("size", [1, 2**20])
+def test_a_repeatable_message_is_stored(client, channel, size):
+    client.send_repeatable(Message(channel, b"x" * size))
+    assert client.peek(channel)[0].body == b"x" * size
+
+
+class FaultyBatches(rpc.kubemqServicer):
+    """The community server's two faults with a batch, which cannot be provoked at will."""
+
+    def __init__(self):
+        self.sent_alone = []
+
+    def SendQueueMessagesBatch(self, request, context):
+        if len(request.Messages) == 1:
+            given_up = threading.Event()
+            if context.add_callback(given_up.set):
+                given_up.wait()
+        skipped = [pb.SendQueueMessageResult() for _ in request.Messages[1:]]
+        return pb.QueueMessagesBatchResponse(
+            Results=[pb.SendQueueMessageResult(SentAt=1), *skipped]
+        )
+
+    def SendQueueMessage(self, request, context):
+        self.sent_alone.append(request.Body)
+        return pb.SendQueueMessageResult(SentAt=1)
+
+
+@pytest.fixture
+def faulty():
+    service, server = FaultyBatches(), grpc.server(ThreadPoolExecutor(2))
+    rpc.add_kubemqServicer_to_server(service, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield Client(Settings.read(f"kubemq://127.0.0.1:{port}", {})), service
+    server.stop(None).wait()
+
+
+def test_a_batch_whose_end_was_skipped_in_silence_raises(faulty):
+    client, _ = faulty
+    with pytest.raises(ConnectionFailed, match="did not confirm a message on 'second'"):
+        client.send_batch([Message("first", b"x"), Message("second", b"x")])
+
+
+def test_a_repeatable_message_is_sent_again_if_unanswered(faulty):
+    client, service = faulty
+    client.send_repeatable(Message("channel", b"again"))
+    assert service.sent_alone == [b"again"]
 
 
 def test_an_oversized_message_is_refused(kubemq_url, channel):
@@ -93,6 +148,7 @@ def test_every_call_has_a_deadline(kubemq_url, kubemq_broker, channel):
         client.ping,
         lambda: client.send(message),
         lambda: client.send_batch([message, message]),
+        lambda: client.send_repeatable(message),
         lambda: client.peek(channel),
         lambda: client.publish(message),
         lambda: client.subscribe(channel, print),

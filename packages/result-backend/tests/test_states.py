@@ -112,6 +112,16 @@ def test_the_next_writer_finishes_for_one_that_died(app, writer, client, kubemq_
     assert app.AsyncResult("t").get(timeout=10) == 5
 
 
+def test_a_success_that_was_stored_twice_is_read_and_forgotten_once(
+    make_app, writer, client, kubemq_prefix
+):
+    writer.mark_as_done("t", 1)
+    client.send(*client.peek(f"{kubemq_prefix}t"))
+    assert make_app().AsyncResult("t").get(timeout=10) == 1
+    make_app().AsyncResult("t").forget()
+    assert make_app().AsyncResult("t").state == states.PENDING
+
+
 def test_a_write_gets_past_any_number_of_markers(app, writer, client, kubemq_prefix):
     writer.mark_as_started("t")
     client.send_batch(record(f"{kubemq_prefix}t", "marker") for _ in range(140))

@@ -116,6 +116,17 @@ class Link:
         except grpc.RpcError as error:
             raise self.translate(error) from None
 
+    def attempt(self, method: Any, request: Any, timeout: float) -> Any:
+        """Like `call`, but running out of time is no fault, and returns None."""
+        try:
+            # grpcio 1.80 can report a call that ends at its deadline as a success with no reply.
+            return method(request, timeout=timeout, metadata=self.metadata)
+        except grpc.RpcError as error:
+            # The server resets the call if its copy of the deadline passes first.
+            if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+                return None
+            raise self.translate(error) from None
+
     def translate(self, error: grpc.RpcError) -> KubeMQError:
         translated = _wire.status_error(error, self.settings)
         # With streams open, one slow call is too little to give up on: the watch decides.

@@ -18,6 +18,8 @@ from .settings import Settings
 #: A deadline allows for sending at this many bytes a second.
 _SLOWEST_UPLOAD = 2 * 2**20
 _BATCH_BYTES = 2 * 2**20
+#: A batch of one message of up to this size is given up after this many seconds.
+_REPEATABLE_BYTES, _UNANSWERED = 64 * 2**10, 0.5
 #: Limits beyond a year make no difference to us.
 _LONGEST_LIMIT = 365 * 86400
 #: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
@@ -59,16 +61,22 @@ class Client:
                 self.send(batch[0])
                 continue
             link = self._link()
-            request = pb.QueueMessagesBatchRequest(
-                Messages=[_wire.encode(message, link.queues_id) for message in batch]
-            )
-            reply = link.call(
-                link.stub.SendQueueMessagesBatch, request, self._deadline(_BATCH_BYTES)
-            )
-            # The reply's HaveErrors stays false when a message fails validation.
-            for message, result in zip(batch, reply.Results, strict=True):
-                if result.IsError:
-                    raise _wire.reply_error(f"store a message on {message.channel!r}", result.Error)
+            request, timeout = _batch_request(link, batch), self._deadline(_BATCH_BYTES)
+            _check_batch(batch, link.call(link.stub.SendQueueMessagesBatch, request, timeout))
+
+    def send_repeatable(self, message: Message) -> None:
+        """Like `send`, for a message that does no harm if a second copy is stored later.
+
+        For `send`, the server opens an internal connection for each channel, which costs more
+        than the channel itself. Batches share connections, but may go unanswered.
+        """
+        if len(message.body) <= _REPEATABLE_BYTES:
+            link = self._link()
+            request = _batch_request(link, [message])
+            if reply := link.attempt(link.stub.SendQueueMessagesBatch, request, _UNANSWERED):
+                _check_batch([message], reply)
+                return
+        self.send(message)
 
     def peek(self, channel: str, count: int = 1, wait: int = 1) -> list[Message]:
         """Return the oldest `count` messages and leave them. With fewer, it takes all of `wait`.
@@ -87,14 +95,7 @@ class Client:
         """
         link = self._link()
         request = _peek_request(link, channel, count, 1)
-        try:
-            reply = link.stub.ReceiveQueueMessages(request, timeout=seconds, metadata=link.metadata)
-        except grpc.RpcError as error:
-            # The server resets the call if its copy of the deadline passes first.
-            if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
-                return []
-            raise link.translate(error) from None
-        # grpcio 1.80 can report a call that ends at its deadline as a success with no reply.
+        reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
         messages = [] if reply is None else _peeked(channel, reply)
         return messages if len(messages) == count else []
 
@@ -222,6 +223,22 @@ class Watch:
 
     def close(self) -> None:
         self._stream.close()
+
+
+def _batch_request(link: Link, batch: Iterable[Message]) -> Any:
+    return pb.QueueMessagesBatchRequest(
+        Messages=[_wire.encode(message, link.queues_id) for message in batch]
+    )
+
+
+def _check_batch(batch: Iterable[Message], reply: Any) -> None:
+    # The reply's HaveErrors stays false when a message fails validation.
+    for message, result in zip(batch, reply.Results, strict=True):
+        if result.IsError:
+            raise _wire.reply_error(f"store a message on {message.channel!r}", result.Error)
+        if not result.SentAt:
+            # If its internal connection closes halfway, the server skips the rest with no error.
+            raise ConnectionFailed(f"KubeMQ did not confirm a message on {message.channel!r}")
 
 
 def _peek_request(link: Link, channel: str, count: int, wait: int) -> Any:

@@ -122,7 +122,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         register = Register(self._client, channel, tell_waiters)
         record = Record(kind, body, lifetime)
         try:
-            self._persist(lambda: register.write(record))
+            self._persist(lambda: register.write(record, repeatable=kind is Kind.FINAL))
         except Refused as error:
             raise ResultNotStored(f"{what} was not stored. {error}") from error
 

@@ -66,9 +66,13 @@ class Register:
                 head = self._head()
         return head
 
-    def write(self, record: Record) -> bool:
-        """Store a record, and tell whether it was seen to take effect."""
-        self._client.send(record.to_message(self._channel))
+    def write(self, record: Record, *, repeatable: bool = False) -> bool:
+        """Store a record, and tell whether it was seen to take effect.
+
+        It costs the server less if it is `repeatable`: if a late second copy would do no harm.
+        """
+        send = self._client.send_repeatable if repeatable else self._client.send
+        send(record.to_message(self._channel))
         self._markers.clear()
         head, since, pause = 0, 0.0, 0.001
         place = 0  # The record's sequence number, once it has been seen.
@@ -169,7 +173,7 @@ class Register:
                 raise ConnectionFailed(f"KubeMQ does not show what was stored on {channel!r}")
             marker = Record(Kind.MARKER)
             self._markers.add(marker.id)
-            client.send(marker.to_message(channel))
+            client.send_repeatable(marker.to_message(channel))
             # A longer view may be short of several records, if they were removed meanwhile.
             patience *= 2
             if count > 1 and patience < 1:
