@@ -92,7 +92,8 @@ def test_readers_keep_further_apart_while_messages_are_passed_over():
         pytest.param([26, 88, 90], False, [88], id="a starved Get"),
         pytest.param([26, 88, 150], True, [], id="they are being delivered"),
         pytest.param([60, 70, 80, 80], False, [], id="too slow to matter"),
-        pytest.param([100, 200, 300, 400], False, [100, 200], id="Gets always overlap"),
+        pytest.param([50, 300], False, [300], id="noticed late"),
+        pytest.param([500, 1000, 1500, 2000], False, [500, 1000], id="Gets always overlap"),
     ],
 )
 def test_readers_keep_quiet_while_a_get_seems_starved(passed_over, gets_older, quiet_at):
@@ -107,6 +108,39 @@ def test_readers_keep_quiet_while_a_get_seems_starved(passed_over, gets_older, q
             assert backlog.quiet > 0.2
             quiet.append(count)
     assert quiet == quiet_at
+
+
+def test_one_slow_survey_does_not_put_off_the_next_but_many_do():
+    backlog, due = Backlog(), []
+    backlog.took(messages(1, 1), 0, 0)
+    backlog.took(messages(60, 1), 0, 0)
+    for now, seconds in enumerate([0.002, 0.03, 0.03, 0.03, 0.03]):
+        backlog.surveyed(Depth(waiting=900, last_sequence=960), now - seconds, now)
+        due.append(backlog.wants_survey(now + 0.2))
+    assert due == [True, True, True, False, False]
+
+
+def test_readers_stay_away_for_different_times_after_an_offer():
+    pauses = set()
+    for _ in range(5):
+        backlog = Backlog()
+        backlog.took(messages(100, 1), 0, 0.1)
+        assert backlog.quiet == 0
+        backlog.took(messages(50, 1), 0.1, 0.2)
+        pauses.add(backlog.quiet)
+        backlog.took(messages(51, 1), 0.3, 0.3)
+        assert backlog.quiet == 0
+    assert len(pauses) == 5
+    assert 0 < min(pauses) < max(pauses) < 0.1
+
+
+def test_a_reader_makes_way_for_a_short_get_but_not_for_each_spare_filler():
+    backlog, made_way = Backlog(), []
+    for now in (1.0, 1.15, 1.16, 1.17, 2.0):
+        backlog.took([], now, now)
+        backlog.met_filler(now)
+        made_way.append(backlog.quiet > 0.1)
+    assert made_way == [True, False, False, False, True]
 
 
 def test_messages_that_were_given_back_do_not_look_like_another_reader():

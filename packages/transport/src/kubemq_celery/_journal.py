@@ -69,18 +69,20 @@ class Journal:
         # at once comes to the next worker first of all, or else as a redelivery.
         suspect = not book.used or any(FAILURES in message.tags for message in messages)
         settled: set[str] = set()
-        if not suspect:
-            with self._lock:
-                book.arriving.update(keys)
+        with self._lock:
+            book.arriving.update(keys)
+            if hold := may_hold and not suspect and book.time_to_hold(len(keys)):
                 pass_on()
-                if may_hold and (seconds := book.time_to_hold(len(keys))):
-                    book.held(not self._lock.wait_for(lambda: book.to_note >= set(keys), seconds))
+                book.held(not self._lock.wait_for(lambda: book.to_note >= set(keys), hold))
                 settled = book.to_note.intersection(keys)
                 book.to_note -= settled
         kept = [each for each, key in zip(messages, keys, strict=True) if key not in settled]
         done = [each for each, key in zip(messages, keys, strict=True) if key in settled]
         stream.ack(taken, done)
         stream.move(taken, kept, book.channel)
+        if not (hold or suspect):
+            # Only now, or the consumer's thread would keep the request from going out.
+            pass_on()
         if not (brisk := bool(done and not kept)):
             stream.confirm(taken)
         with self._lock:

@@ -132,11 +132,7 @@ class Reader:
         if backlog.wants_survey(started):
             depth = self._client.depths([self.channel]).get(self.channel)
             backlog.surveyed(depth, started, time.monotonic())
-            if backlog.quiet:
-                # Other queues go ahead meanwhile, unless a lower priority would go with them.
-                window.bid(seat, seat.level > 0)
-                time.sleep(backlog.quiet)
-            window.bid(seat, backlog.left > 0)
+            self._bid_again()
         waited = 0.0
         if backlog.left and backlog.spacing:
             time.sleep(random.uniform(0, 2 * backlog.spacing))
@@ -196,11 +192,20 @@ class Reader:
         now = time.monotonic()
         real = [message for message in taken.messages if message.metadata != FILLER]
         self._backlog.took(real, started - waited, now)
+        if len(real) < len(taken.messages) and (count == 1 or now - started < _SHORT_AFTER):
+            self._backlog.met_filler(now)
         self.seat.alone = not self._backlog.is_shared(now)
         if taken.messages:
             self._last_message = now
             with self._lock:
                 self._pass_on(stream, taken)
+        self._bid_again()
+
+    def _bid_again(self) -> None:
+        if self._backlog.quiet:
+            # Other queues go ahead meanwhile, unless a lower priority would go with them.
+            self._window.bid(self.seat, self.seat.level > 0)
+            time.sleep(self._backlog.quiet)
         self._window.bid(self.seat, self._backlog.left > 0)
 
     def _pass_on(self, stream: Downstream, taken: Transaction) -> None:
