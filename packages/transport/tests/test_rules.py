@@ -155,9 +155,16 @@ def test_messages_that_were_given_back_do_not_look_like_another_reader():
 def test_holding_is_tried_ever_less_often_while_it_is_in_vain():
     book, tried = Book("journal"), []
     for batch in range(300):
-        if book.time_to_hold(8):
+        if book.time_to_hold(messages(1, 8)):
             tried.append(batch)
             book.held(in_vain=True)
     assert tried == [0, 2, 6, 14, 30, 62, 126, 191, 256]
     book.held(in_vain=False)
-    assert book.time_to_hold(8)
+    assert book.time_to_hold(messages(1, 8))
+
+
+def test_large_bodies_are_held_longer_but_never_for_long():
+    small, large, huge = (
+        Book("journal").time_to_hold(messages(1, 4, size=size)) for size in (900, 2**20, 2**24)
+    )
+    assert 0 < small < 0.01 < 0.1 < large < huge < 0.25

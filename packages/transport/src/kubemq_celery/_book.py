@@ -23,6 +23,8 @@ _TRIM_ENTRIES, _TRIM_AFTER = 256, 2.0
 
 #: A batch is held for about the time that a pool with idle children takes to accept it.
 _HOLD, _HOLD_EACH, _LONGEST_HOLD = 0.003, 0.001, 0.02
+#: It is held this much longer for each BATCH_BYTES, as large bodies are slow to accept and to move.
+_HOLD_FULL_BATCH = 0.2
 _LONGEST_PAUSE = 64
 
 
@@ -55,12 +57,13 @@ class Book:
     _pause: int = 0
     _paused_for: int = 0
 
-    def time_to_hold(self, count: int) -> float:
+    def time_to_hold(self, batch: Sequence[Message]) -> float:
         """Return how long the next batch may take to be settled, before it is moved here."""
         self._paused_for += 1
         if self._paused_for <= self._pause:
             return 0.0
-        return min(_HOLD + _HOLD_EACH * count, _LONGEST_HOLD)
+        fullness = min(sum(len(message.body) for message in batch) / BATCH_BYTES, 1)
+        return min(_HOLD + _HOLD_EACH * len(batch), _LONGEST_HOLD) + _HOLD_FULL_BATCH * fullness
 
     def held(self, in_vain: bool) -> None:
         """Each hold in vain doubles the number of batches until the next try."""

@@ -71,7 +71,7 @@ class Journal:
         settled: set[str] = set()
         with self._lock:
             book.arriving.update(keys)
-            if hold := may_hold and not suspect and book.time_to_hold(len(keys)):
+            if hold := may_hold and not suspect and book.time_to_hold(messages):
                 pass_on()
                 book.held(not self._lock.wait_for(lambda: book.to_note >= set(keys), hold))
                 settled = book.to_note.intersection(keys)
