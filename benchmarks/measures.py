@@ -50,13 +50,13 @@ def longest_wait(queue):
     return max(started - sent for sent, started in entries) * 1000
 
 
-def fill(task, tasks, padding=None):
+def fill(task, tasks, padding=None, **options):
     """Publish as fast as the transport allows."""
     with app.producer_or_acquire() as producer:
         batches = getattr(producer.connection.transport.implements, "batch_publish", False)
         with producer.batch() if batches else contextlib.nullcontext():
             for _ in range(tasks):
-                task.apply_async((0, padding), producer=producer)
+                task.apply_async((0, padding), producer=producer, **options)
 
 
 def latency():
@@ -91,6 +91,7 @@ def publish():
         "One publish, median, ms": statistics.median(singles),
         "One publish of a task with a result, median, ms": statistics.median(awaited),
         "Publishing 4,000 at once, each, ms": timed(lambda: fill(empty, 4000)) / 4000,
+        "The same with retry=False, each, ms": timed(lambda: fill(empty, 4000, retry=False)) / 4000,
     }
 
 

@@ -31,9 +31,10 @@ logger = logging.getLogger(__package__)
 Meta = dict[str, Any]
 Finished = tuple[str, Meta]
 
-#: How long a peek waits for a quick task. It keeps other readers of the channel waiting, and
-#: under gevent it takes one of only ten threads.
-_QUICK = 0.05
+#: How long peeks wait for a quick task. They keep other readers of the channel waiting, and
+#: under gevent take one of only ten threads. There are two because the writer's peek can hide
+#: the result from the first for 0.1 s, if both are the channel's first.
+_QUICK = (0.015, 0.035)
 _RECHECKED = 20
 _RECONNECT_PAUSE = 0.25
 _SHORTEST_INTERVAL = 0.01
@@ -91,11 +92,17 @@ class Wait:
 
     def _follow(self) -> Iterator[Finished]:
         for channel in list(self._pending):
-            patience = min(_QUICK, self._deadline - time.monotonic())
-            record = Register(self._client, channel).glance(patience) if patience > 0 else None
+            record = self._glance(channel)
             if not (record and (yield from self._accept_record(channel, record))):
                 return
             self._keep_interval()
+
+    def _glance(self, channel: str) -> Record | None:
+        for seconds in _QUICK:
+            patience = min(seconds, self._deadline - time.monotonic())
+            if patience > 0 and (record := Register(self._client, channel).glance(patience)):
+                return record
+        return None
 
     def _listen(self) -> Iterator[Finished]:
         """Go on until all have ended, or until the subscription fails."""
