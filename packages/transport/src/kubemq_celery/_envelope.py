@@ -29,7 +29,7 @@ DEAD_AT = "kombu-dead-at"
 #: The metadata of an empty message that only serves to end a Get. Readers discard it.
 FILLER = "kombu-filler/1"
 
-_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_ENCODER = json.JSONEncoder()
 
 
 def dump(envelope: Envelope) -> bytes:
