@@ -14,10 +14,11 @@ from . import report, servers
 
 #: Each measure of measures.py, with its rounds.
 ROUNDS = {
+    "latency": 5,
     # A change in the machine's speed moves one round by more than the brokers differ.
     "publish": 15,
-    **dict.fromkeys(["latency", "drain"], 5),
-    **dict.fromkeys(["late-acks", "results", "workers-2", "workers-4"], 3),
+    **dict.fromkeys(["drain", "workers-2", "workers-4"], 5),
+    **dict.fromkeys(["late-acks", "results"], 3),
     **dict.fromkeys(["slow-1", "slow-2", "slow-4", "backlog-10k", "backlog-100k"], 3),
     **dict.fromkeys(["1kb", "1mb", "spread", "chords", "idle", "imports"], 3),
 }
