@@ -28,30 +28,14 @@ _TICK = 0.5
 # is open. It reads this when its first channel is made.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-
-class Dialer:
-    """Gives each process its own link."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        # A forked child leaves its parent's entry alone: freeing it would run gRPC's clean-up
-        # on the parent's sockets.
-        self._links: dict[int, Link] = {}
-
-    def link(self) -> "Link":
-        pid = os.getpid()
-        return self._links.get(pid) or self._links.setdefault(pid, Link(self))
-
-    def retire(self, link: "Link") -> None:
-        if self._links.get(link.pid) is link:
-            self._links.pop(link.pid, None)
+# A forked child leaves its parent's entries alone: freeing them would run gRPC's clean-up on
+# the parent's sockets.
+_links: dict[tuple[int, Settings], "Link"] = {}
 
 
-_dialers: dict[Settings, Dialer] = {}
-
-
-def dialer_for(settings: Settings) -> Dialer:
-    return _dialers.setdefault(settings, Dialer(settings))
+def link_to(settings: Settings) -> "Link":
+    key = (os.getpid(), settings)
+    return _links.get(key) or _links.setdefault(key, Link(settings))
 
 
 class Stream:
@@ -89,10 +73,9 @@ class Stream:
 
 
 class Link:
-    def __init__(self, dialer: Dialer) -> None:
+    def __init__(self, settings: Settings) -> None:
         _adapt_to_green_threads()
-        self._dialer = dialer
-        self.settings = settings = dialer.settings
+        self.settings = settings
         self.pid = os.getpid()
         self.queues_id = client_id(settings.client_id_prefix, "queues")
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
@@ -132,7 +115,7 @@ class Link:
         # With streams open, one slow call is too little to give up on: the watch decides.
         in_doubt = isinstance(translated, _wire.TimedOut) and self._streams
         if isinstance(translated, ConnectionFailed) and not in_doubt:
-            self._dialer.retire(self)
+            self._retire()
         return translated
 
     def watch(self, stream: Stream) -> None:
@@ -145,6 +128,11 @@ class Link:
     def forget(self, stream: Stream) -> None:
         with self._lock:
             self._streams.discard(stream)
+
+    def _retire(self) -> None:
+        key = (self.pid, self.settings)
+        if _links.get(key) is self:
+            _links.pop(key, None)
 
     def _watch(self) -> None:
         # The server answers HTTP/2 keepalive pings on a quiet connection with GOAWAY, so we
@@ -161,7 +149,7 @@ class Link:
             if quiet >= self.settings.grpc_keepalive_time:
                 quiet = 0.0
                 if not (self._answers() or self._answers()):
-                    self._dialer.retire(self)
+                    self._retire()
                     for stream in streams:
                         stream.close(self._silence())
             for stream in streams:

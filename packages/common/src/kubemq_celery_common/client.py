@@ -9,7 +9,7 @@ import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire, events
-from ._link import Link, Stream, dialer_for
+from ._link import Link, Stream, link_to
 from .downstream import Downstream
 from .errors import ConnectionFailed, KubeMQError, Refused
 from .messages import Depth, Limits, Message, ServerInfo
@@ -35,16 +35,15 @@ class Client:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings.for_connection()
-        self._link = dialer_for(self.settings).link
 
     def ping(self, timeout: float | None = None) -> ServerInfo:
-        link = self._link()
+        link = link_to(self.settings)
         reply = link.call(link.stub.Ping, pb.Empty(), timeout or self.settings.connection_timeout)
         return ServerInfo(reply.Host, reply.Version, reply.ServerStartTime)
 
     def send(self, message: Message) -> None:
         """Store a message on a queue channel, and return once the server has confirmed it."""
-        link = self._link()
+        link = link_to(self.settings)
         request = _wire.encode(message, link.queues_id)
         result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
         if result.IsError:
@@ -60,7 +59,7 @@ class Client:
             if len(batch) == 1:
                 self.send(batch[0])
                 continue
-            link = self._link()
+            link = link_to(self.settings)
             request, timeout = _batch_request(link, batch), self._deadline(_BATCH_BYTES)
             _check_batch(batch, link.call(link.stub.SendQueueMessagesBatch, request, timeout))
 
@@ -71,7 +70,7 @@ class Client:
         than the channel itself. Batches share connections, but may go unanswered.
         """
         if len(message.body) <= _REPEATABLE_BYTES:
-            link = self._link()
+            link = link_to(self.settings)
             request = _batch_request(link, [message])
             if reply := link.attempt(link.stub.SendQueueMessagesBatch, request, _UNANSWERED):
                 _check_batch([message], reply)
@@ -83,7 +82,7 @@ class Client:
 
         The server serves one peek at a time on a channel.
         """
-        link = self._link()
+        link = link_to(self.settings)
         request = _peek_request(link, channel, count, wait)
         timeout = wait + self.settings.connection_timeout
         return _peeked(channel, link.call(link.stub.ReceiveQueueMessages, request, timeout))
@@ -93,7 +92,7 @@ class Client:
 
         The server's own shortest wait is a second, so the call's deadline does the timing.
         """
-        link = self._link()
+        link = link_to(self.settings)
         request = _peek_request(link, channel, count, 1)
         reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
         messages = [] if reply is None else _peeked(channel, reply)
@@ -105,7 +104,7 @@ class Client:
         Unlike a Get, it takes its turn among the channel's peeks, so it hides nothing from
         them. If it fails, the messages may be gone.
         """
-        link = self._link()
+        link = link_to(self.settings)
         request = _peek_request(link, channel, count, 1)
         request.IsPeak = False
         timeout = 1 + self.settings.connection_timeout
@@ -113,14 +112,14 @@ class Client:
 
     def watch(self, channel: str, wait: int) -> "Watch":
         """Start waiting, for about `wait` seconds, until a channel has a message."""
-        return Watch(self._link(), channel, wait)
+        return Watch(link_to(self.settings), channel, wait)
 
     def downstream(self) -> Downstream:
-        return Downstream(self._link())
+        return Downstream(link_to(self.settings))
 
     def publish(self, message: Message, *, store: bool = False) -> None:
         """Send an event. Nothing confirms that it was received or stored."""
-        events.publish(self._link(), message, store)
+        events.publish(link_to(self.settings), message, store)
 
     def subscribe(
         self,
@@ -131,14 +130,16 @@ class Client:
         group: str = "",
         store: bool = False,
     ) -> events.Subscription:
-        return events.Subscription(self._link(), channel, on_event, on_error, group, store)
+        return events.Subscription(
+            link_to(self.settings), channel, on_event, on_error, group, store
+        )
 
     def depths(self, channels: Sequence[str]) -> dict[str, Depth]:
         """Return the depth of each channel that the server can report on beyond doubt.
 
         The server scans all of its channels to answer, so ask sparingly.
         """
-        link = self._link()
+        link = link_to(self.settings)
         if link.lacks_queues_info:
             return {}
         names = {name for channel in channels for name in (channel, channel.strip(_TRIMMED))}
@@ -161,7 +162,7 @@ class Client:
 
     def limits(self) -> Limits:
         """Find the server's limits without storing anything."""
-        link = self._link()
+        link = link_to(self.settings)
         if link.limits is None:
             # Each probe also breaks a rule that the server checks later, so it is always
             # refused, and the error tells whether the value itself passed.

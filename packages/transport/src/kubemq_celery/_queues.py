@@ -50,8 +50,6 @@ class Queues:
         default = self.settings.message_expiration or math.inf
         if (ttl := min(env.time_to_live(envelope), queue.ttl, default)) < math.inf:
             tags[env.EXPIRES] = f"{max(due, time.time()) + ttl:.3f}"
-        elif not (priority or due):
-            return Message(layout.queue_channel(queue.name), body, tags)
         return self.place(queue.name, Message("", body, tags))
 
     def place(self, queue: str, message: Message) -> Message:
