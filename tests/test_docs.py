@@ -9,7 +9,7 @@ import sys
 import kombu
 import pytest
 
-from kubemq_celery._settings import TransportSettings
+from kubemq_celery._model.settings import TransportSettings
 from kubemq_celery_backend._settings import BackendSettings
 from tests.support.deployment import ROOT
 

@@ -1,6 +1,7 @@
 """What the KubeMQ transport and result backend for Celery share.
 
-The names in ``__all__`` are public. The submodules serve those two distributions alone.
+The names in this ``__all__`` are public. Those in a submodule's ``__all__`` are all that the two
+distributions may import, and keep working for as long as this one's minor version stays the same.
 Importing this package does not import gRPC.
 """
 

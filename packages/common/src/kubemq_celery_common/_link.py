@@ -4,11 +4,11 @@ A link is shared by every thread. One that fails is retired: later calls dial ag
 instead of waiting out gRPC's back-off or writing into a dead socket.
 """
 
+import atexit
 import functools
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from kubemq.grpc import kubemq_pb2 as pb
 from kubemq.grpc.kubemq_pb2_grpc import kubemqStub
 
 from . import _wire
-from .errors import ConfigurationError, ConnectionFailed, KubeMQError
+from .errors import ConfigurationError, ConnectionFailed, KubeMQError, TimedOut, as_connection_error
 from .messages import Limits
 from .names import client_id
 from .settings import Settings
+from .threads import Background
 
 _TICK = 0.5
 
@@ -48,7 +49,7 @@ class Stream:
         #: Seconds left for an awaited reply. The link counts them down while the process runs,
         #: so a suspended process does not blame the server.
         self.patience: float | None = None
-        self._reason: KubeMQError | None = None
+        self.reason: KubeMQError | None = None
         link.watch(self)
 
     def close(self, reason: KubeMQError | None = None) -> None:
@@ -56,20 +57,20 @@ class Stream:
         if self.link.pid != os.getpid():
             return
         self.closed = self.closed or reason is None
-        self._reason = self._reason or reason or ConnectionFailed("The stream was closed")
+        self.reason = self.reason or reason or ConnectionFailed("The stream was closed")
         self.call.cancel()
         self.link.forget(self)
 
     def failure(self, error: Exception) -> KubeMQError:
         """Say why reading from the call raised."""
         self.link.forget(self)
-        if self._reason is None:
-            self._reason = (
+        if self.reason is None:
+            self.reason = (
                 self.link.translate(error)
                 if isinstance(error, grpc.RpcError)
                 else ConnectionFailed(f"KubeMQ at {self.link.settings.address} ended the stream")
             )
-        return self._reason
+        return self.reason
 
 
 class Link:
@@ -82,6 +83,8 @@ class Link:
         self.metadata = (("authorization", settings.auth_token),) if settings.auth_token else None
         self.limits: Limits | None = None
         self.lacks_queues_info = False
+        #: The server's clock less our monotonic one, as of its last stamp on a send.
+        self.clock_offset: float | None = None
         channel = _dial(settings)
         self.stub: Any = kubemqStub(channel)  # type: ignore[no-untyped-call]
         self.queues_info = channel.unary_unary(
@@ -91,7 +94,7 @@ class Link:
         )
         self._lock = threading.Lock()  # guards the two fields below
         self._streams: set[Stream] = set()
-        self._watching = False
+        self._keepalive: Background | None = None
 
     def call(self, method: Any, request: Any, timeout: float) -> Any:
         try:
@@ -105,15 +108,14 @@ class Link:
             # grpcio 1.80 can report a call that ends at its deadline as a success with no reply.
             return method(request, timeout=timeout, metadata=self.metadata)
         except grpc.RpcError as error:
-            # The server resets the call if its copy of the deadline passes first.
-            if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
+            if error.code() in _wire.OUT_OF_TIME:
                 return None
             raise self.translate(error) from None
 
     def translate(self, error: grpc.RpcError) -> KubeMQError:
         translated = _wire.status_error(error, self.settings)
         # With streams open, one slow call is too little to give up on: the watch decides.
-        in_doubt = isinstance(translated, _wire.TimedOut) and self._streams
+        in_doubt = isinstance(translated, TimedOut) and self._streams
         if isinstance(translated, ConnectionFailed) and not in_doubt:
             self._retire()
         return translated
@@ -121,9 +123,11 @@ class Link:
     def watch(self, stream: Stream) -> None:
         with self._lock:
             self._streams.add(stream)
-            start, self._watching = not self._watching, True
-        if start:
-            threading.Thread(target=self._watch, name="kubemq-keepalive", daemon=True).start()
+            if self._keepalive:
+                return
+            self._keepalive = keepalive = Background("keepalive", self._watch, self._give_up)
+        keepalive.start()
+        atexit.register(keepalive.stop)
 
     def forget(self, stream: Stream) -> None:
         with self._lock:
@@ -135,28 +139,38 @@ class Link:
             _links.pop(key, None)
 
     def _watch(self) -> None:
-        # The server answers HTTP/2 keepalive pings on a quiet connection with GOAWAY, so we
-        # send it Ping calls instead.
-        quiet = 0.0
-        while True:
-            time.sleep(_TICK)
-            with self._lock:
-                streams = list(self._streams)
-                self._watching = bool(streams)
-            if not streams:
-                return
+        """Run for as long as there are streams, or until the process exits."""
+        keepalive, quiet = self._keepalive, 0.0
+        assert keepalive
+        while streams := self._streams_after_tick(keepalive):
             quiet += _TICK
+            # The server answers HTTP/2 keepalive pings on a quiet connection with GOAWAY, so we
+            # send it Ping calls instead.
             if quiet >= self.settings.grpc_keepalive_time:
                 quiet = 0.0
                 if not (self._answers() or self._answers()):
-                    self._retire()
-                    for stream in streams:
-                        stream.close(self._silence())
+                    self._give_up(self._silence())
             for stream in streams:
                 if (patience := stream.patience) is not None:
                     stream.patience = patience - _TICK
                     if patience <= 0:
                         stream.close(self._silence())
+        atexit.unregister(keepalive.stop)
+
+    def _streams_after_tick(self, keepalive: Background) -> list[Stream]:
+        keepalive.wait(_TICK)
+        with self._lock:
+            if keepalive.stopping or not self._streams:
+                self._keepalive = None
+                return []
+            return list(self._streams)
+
+    def _give_up(self, error: Exception) -> None:
+        self._retire()
+        with self._lock:
+            streams = list(self._streams)
+        for stream in streams:
+            stream.close(as_connection_error(error))
 
     def _answers(self) -> bool:
         try:

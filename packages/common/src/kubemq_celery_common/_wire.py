@@ -7,7 +7,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from kubemq.grpc import kubemq_pb2 as pb
 
-from .errors import AuthenticationFailed, ConnectionFailed, KubeMQError, Refused
+from .errors import AuthenticationFailed, ConnectionFailed, KubeMQError, Refused, TimedOut, TooLarge
 from .messages import Message
 from .settings import Settings
 
@@ -16,13 +16,12 @@ _TRANSIENT = re.compile(r"Error (302|402|405|409)|connection closed|timeout$|con
 _DENIED = re.compile(r"Error (41[2-5]|421)")
 _TLS = re.compile(r"ssl|tls|certificate|peer name|hostname verification", re.IGNORECASE)
 
+#: The server resets a call if its copy of the deadline passes first.
+OUT_OF_TIME = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
 
 class Unsupported(Refused):
     """This server does not have the call."""
-
-
-class TimedOut(ConnectionFailed):
-    """The call's deadline passed."""
 
 
 def encode(message: Message, client_id: str) -> pb.QueueMessage:
@@ -55,6 +54,18 @@ def decode(message: pb.QueueMessage) -> Message:
     )
 
 
+def decode_event(event: pb.EventReceive) -> Message:
+    return Message(
+        event.Channel,
+        event.Body,
+        dict(event.Tags),
+        event.Metadata,
+        event.EventID,
+        sequence=event.Sequence,
+        timestamp=event.Timestamp / 1e9,
+    )
+
+
 def reply_error(action: str, text: str) -> KubeMQError:
     """Translate an error that came inside a reply."""
     if _TRANSIENT.search(text):
@@ -75,7 +86,7 @@ def status_error(error: grpc.RpcError, settings: Settings) -> KubeMQError:
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return Unsupported(f"{server} does not support the call: {text}")
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-        return Refused(f"Too large for {server}, max_send_size or max_receive_size: {text}")
+        return TooLarge(f"Too large for {server}, max_send_size or max_receive_size: {text}")
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return TimedOut(f"{server} did not answer in time")
     if text.startswith("Error "):

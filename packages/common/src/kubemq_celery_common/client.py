@@ -1,19 +1,20 @@
 """The gRPC client: safe across threads and fork, bounded in time, and loud about refusals."""
 
 import bisect
-import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
-from . import _wire, events
-from ._link import Link, Stream, link_to
+from . import _wire, events, unary
+from ._link import Link, link_to
 from .downstream import Downstream
-from .errors import ConnectionFailed, KubeMQError, Refused
+from .errors import ConnectionFailed, KubeMQError, TooLarge
 from .messages import Depth, Limits, Message, ServerInfo
 from .settings import Settings
+
+__all__ = ["Client"]
 
 #: A deadline allows for sending at this many bytes a second.
 _SLOWEST_UPLOAD = 2 * 2**20
@@ -24,6 +25,8 @@ _REPEATABLE_BYTES, _UNANSWERED = 64 * 2**10, 0.5
 _LONGEST_LIMIT = 365 * 86400
 #: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
 _TRIMMED = "_QUES."
+#: Past this many names, a list of all channels costs the server less than its filter does.
+_MOST_NAMES = 64
 
 
 class Client:
@@ -48,6 +51,12 @@ class Client:
         result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
         if result.IsError:
             raise _wire.reply_error(f"store a message on {message.channel!r}", result.Error)
+        link.clock_offset = result.SentAt / 1e9 - time.monotonic()
+
+    def now(self) -> float:
+        """Return the time by the server's clock, which stamps messages. Before a send, ours."""
+        offset = link_to(self.settings).clock_offset
+        return time.time() if offset is None else time.monotonic() + offset
 
     def send_batch(self, messages: Iterable[Message]) -> None:
         """Store messages in order. If this raises, some of them may have been stored.
@@ -83,9 +92,11 @@ class Client:
         The server serves one peek at a time on a channel.
         """
         link = link_to(self.settings)
-        request = _peek_request(link, channel, count, wait)
+        request = unary.request(link, channel, count, wait)
         timeout = wait + self.settings.connection_timeout
-        return _peeked(channel, link.call(link.stub.ReceiveQueueMessages, request, timeout))
+        return unary.messages_of(
+            channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+        )
 
     def glance(self, channel: str, count: int, seconds: float) -> list[Message]:
         """Peek at `count` messages, but give up with none after `seconds`, which is under 1.
@@ -93,9 +104,9 @@ class Client:
         The server's own shortest wait is a second, so the call's deadline does the timing.
         """
         link = link_to(self.settings)
-        request = _peek_request(link, channel, count, 1)
+        request = unary.request(link, channel, count, 1)
         reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
-        messages = [] if reply is None else _peeked(channel, reply)
+        messages = [] if reply is None else unary.messages_of(channel, reply)
         return messages if len(messages) == count else []
 
     def take(self, channel: str, count: int = 1) -> list[Message]:
@@ -105,17 +116,35 @@ class Client:
         them. If it fails, the messages may be gone.
         """
         link = link_to(self.settings)
-        request = _peek_request(link, channel, count, 1)
-        request.IsPeak = False
+        request = unary.request(link, channel, count, 1, peek=False)
         timeout = 1 + self.settings.connection_timeout
-        return _peeked(channel, link.call(link.stub.ReceiveQueueMessages, request, timeout))
+        return unary.messages_of(
+            channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+        )
 
-    def watch(self, channel: str, wait: int) -> "Watch":
-        """Start waiting, for about `wait` seconds, until a channel has a message."""
-        return Watch(link_to(self.settings), channel, wait)
+    def watch(
+        self, channel: str, wait: int, on_done: Callable[[], None] = lambda: None
+    ) -> unary.Pending:
+        """Start a peek that lasts until a channel has a message, or for `wait` seconds."""
+        link = link_to(self.settings)
+        # The server's wait starts only after other clients' peeks on the channel have ended.
+        # They are watching meanwhile, so running out of time just means "nothing yet".
+        return unary.Pending(link, unary.request(link, channel, 1, wait), wait * 1.2, on_done)
 
-    def downstream(self) -> Downstream:
-        return Downstream(link_to(self.settings))
+    def line_up(
+        self, channel: str, wait: int, on_done: Callable[[], None] = lambda: None
+    ) -> unary.Pending:
+        """Start to take one message. Callers are served in order of arrival.
+
+        The result is None if this call was first in line for `wait` seconds and none came.
+        """
+        link = link_to(self.settings)
+        asked = unary.request(link, channel, 1, wait, peek=False)
+        return unary.Pending(link, asked, wait + self.settings.connection_timeout, on_done)
+
+    def downstream(self, lifetime: float | None = None) -> Downstream:
+        """Open a stream. The server ends it after `lifetime`, even if this process is frozen."""
+        return Downstream(link_to(self.settings), lifetime)
 
     def publish(self, message: Message, *, store: bool = False) -> None:
         """Send an event. Nothing confirms that it was received or stored."""
@@ -130,35 +159,66 @@ class Client:
         group: str = "",
         store: bool = False,
     ) -> events.Subscription:
-        return events.Subscription(
-            link_to(self.settings), channel, on_event, on_error, group, store
-        )
+        """Return an active subscription. With `store`, it has replayed the stored events."""
+        link = link_to(self.settings)
+        start = 1 if store else None
+        subscription = events.Subscription(link, channel, on_event, on_error, group, start)
+        try:
+            subscription.catch_up()
+        except BaseException:
+            subscription.close()
+            raise
+        return subscription
+
+    def follow(
+        self,
+        channel: str,
+        start: int,
+        on_event: Callable[[Message], None],
+        on_error: Callable[[KubeMQError], None] = lambda error: None,
+    ) -> events.Subscription:
+        """Begin to read an Events Store channel at a sequence number, or with 0 at its end."""
+        return events.Subscription(link_to(self.settings), channel, on_event, on_error, "", start)
+
+    def evict(self, client_id: str) -> bool:
+        """Have the server's store drop a client that is gone. Return False if it is connected."""
+        return events.evict(link_to(self.settings), client_id)
 
     def depths(self, channels: Sequence[str]) -> dict[str, Depth]:
-        """Return the depth of each channel that the server can report on beyond doubt.
+        """Return the depth of each channel for which `candidates` has no more than one."""
+        found = self.candidates(channels).items()
+        return {name: each[0] if each else Depth(0, 0) for name, each in found if len(each) < 2}
 
-        The server scans all of its channels to answer, so ask sparingly.
+    def candidates(self, channels: Sequence[str]) -> dict[str, list[Depth]]:
+        """Return the depths that may be each channel's, leaving out those that cannot be asked.
+
+        The server reports `EU.x`, `US.x` and `x` all as `x`. If a channel exists, its depth is
+        among those returned. The server scans all of its channels to answer, so ask sparingly.
         """
         link = link_to(self.settings)
-        if link.lacks_queues_info:
+        if link.lacks_queues_info or not channels:
             return {}
         names = {name for channel in channels for name in (channel, channel.strip(_TRIMMED))}
-        request = _wire.QueuesInfoRequest(names=";".join(filter(None, names)))
+        # The server compares every name that we give with every channel that it has.
+        asked = ";".join(names) if len(names) <= _MOST_NAMES and "" not in names else ""
         try:
-            reply = link.call(link.queues_info, request, self.settings.connection_timeout)
+            reply = link.call(
+                link.queues_info,
+                _wire.QueuesInfoRequest(names=asked),
+                self.settings.connection_timeout,
+            )
         except _wire.Unsupported:
             link.lacks_queues_info = True
             return {}
         reported: dict[str, list[Depth]] = {}
         for queue in reply.info.queues:
-            reported.setdefault(queue.name, []).append(Depth(queue.waiting, queue.last_sequence))
-        depths = {}
-        for channel in channels:
-            name = channel if channel in reported else channel.strip(_TRIMMED)
-            found = reported.get(name, [Depth(0, 0)])
-            if name and len(found) == 1:
-                depths[channel] = found[0]
-        return depths
+            if queue.name in names:
+                depth = Depth(queue.waiting, queue.last_sequence)
+                reported.setdefault(queue.name, []).append(depth)
+        return {
+            channel: reported.get(channel) or reported.get(channel.strip(_TRIMMED), [])
+            for channel in channels
+        }
 
     def limits(self) -> Limits:
         """Find the server's limits without storing anything."""
@@ -190,40 +250,8 @@ class Client:
     def _deadline(self, size: int) -> float:
         limit = self.settings.max_send_size
         if size > limit:
-            raise Refused(f"A message of {size} bytes is larger than max_send_size ({limit})")
+            raise TooLarge(f"A message of {size} bytes is larger than max_send_size ({limit})")
         return self.settings.connection_timeout + size / _SLOWEST_UPLOAD
-
-
-class Watch:
-    """A peek that waits for a message. It holds nothing, and any thread may close it."""
-
-    def __init__(self, link: Link, channel: str, wait: int) -> None:
-        self._channel = channel
-        # The server's wait starts only after other clients' peeks on the channel have ended.
-        # They are watching meanwhile, so running out of time just means "nothing yet".
-        call = link.stub.ReceiveQueueMessages.future(
-            _peek_request(link, channel, 1, wait), timeout=wait + 1, metadata=link.metadata
-        )
-        self._stream = Stream(link, call)
-        self._done = done = threading.Event()
-        call.add_done_callback(lambda call: done.set())
-
-    def result(self) -> Message | None:
-        """Wait for the channel's oldest message."""
-        self._done.wait()
-        try:
-            messages = _peeked(self._channel, self._stream.call.result())
-        except (grpc.RpcError, grpc.FutureCancelledError) as error:
-            timed_out = self._stream.call.code() is grpc.StatusCode.DEADLINE_EXCEEDED
-            if timed_out or self._stream.closed:
-                return None
-            raise self._stream.failure(error) from None
-        finally:
-            self._stream.link.forget(self._stream)
-        return messages[0] if messages else None
-
-    def close(self) -> None:
-        self._stream.close()
 
 
 def _batch_request(link: Link, batch: Iterable[Message]) -> Any:
@@ -240,22 +268,6 @@ def _check_batch(batch: Iterable[Message], reply: Any) -> None:
         if not result.SentAt:
             # If its internal connection closes halfway, the server skips the rest with no error.
             raise ConnectionFailed(f"KubeMQ did not confirm a message on {message.channel!r}")
-
-
-def _peek_request(link: Link, channel: str, count: int, wait: int) -> Any:
-    return pb.ReceiveQueueMessagesRequest(
-        ClientID=link.queues_id,
-        Channel=channel,
-        MaxNumberOfMessages=count,
-        WaitTimeSeconds=wait,
-        IsPeak=True,
-    )
-
-
-def _peeked(channel: str, reply: Any) -> list[Message]:
-    if reply.IsError:
-        raise _wire.reply_error(f"read from {channel!r}", reply.Error)
-    return [_wire.decode(message) for message in reply.Messages]
 
 
 def _split(messages: Iterable[Message], limit: int) -> Iterator[list[Message]]:

@@ -1,7 +1,9 @@
 """Receiving from queue channels in transactions."""
 
 import itertools
+import math
 import queue
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +12,10 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire
 from ._link import Link, Stream
+from .errors import KubeMQError, TimedOut
 from .messages import Message, Transaction
+
+__all__ = ["Downstream"]
 
 # The server remembers every transaction of a stream, bodies included, until the stream ends.
 _MAX_GETS = 200
@@ -18,6 +23,8 @@ _MAX_BYTES = 16 * 2**20
 
 #: Seconds of patience for each message that the server has to copy or hand over.
 _PER_MESSAGE = 0.05
+#: gRPC rounds the deadline that it sends to the server.
+_DEADLINE_SLACK = 0.05
 
 
 class Downstream:
@@ -28,10 +35,11 @@ class Downstream:
     Closing the stream returns whatever it still holds to the head of its channel.
     """
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, lifetime: float | None) -> None:
         self._link = link
+        self._ends = time.monotonic() + (lifetime or math.inf)
         self._requests: queue.SimpleQueue[pb.QueuesDownstreamRequest | None] = queue.SimpleQueue()
-        call = link.stub.QueuesDownstream(iter(self._requests.get, None), metadata=link.metadata)
+        call = link.stub.QueuesDownstream(iter(self._requests.get, None), lifetime, link.metadata)
         self._stream = Stream(link, call)
         self._ids = itertools.count()
         self._gets = self._bytes = self._held = 0
@@ -46,6 +54,10 @@ class Downstream:
     def worn(self) -> bool:
         """Whether the stream should be replaced, to free the server's memory."""
         return self._gets >= _MAX_GETS or self._bytes >= _MAX_BYTES
+
+    @property
+    def time_left(self) -> float:
+        return self._ends - time.monotonic()
 
     def get(self, channel: str, count: int = 1, wait: float = 1.0) -> Transaction:
         """Take `count` messages. With fewer there, this takes all of `wait`, and at least 1 s."""
@@ -111,7 +123,13 @@ class Downstream:
                 if reply.IsError and reply.RequestTypeData != pb.CloseByClient:
                     raise _wire.reply_error("settle a message", reply.Error)
         except (grpc.RpcError, StopIteration) as error:
-            raise stream.failure(error) from None
+            raise self._failure(error) from None
         finally:
             stream.patience = None
         return reply
+
+    def _failure(self, error: Exception) -> KubeMQError:
+        # Either side may end the stream first, and each does it with a different status.
+        if self.time_left < _DEADLINE_SLACK:
+            return TimedOut(f"KubeMQ at {self._link.settings.address} did not answer in time")
+        return self._stream.failure(error)

@@ -11,11 +11,15 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire
 from ._link import Link, Stream
-from .errors import ConnectionFailed, KubeMQError
+from .errors import ConnectionFailed, KubeMQError, Refused, as_connection_error
 from .messages import Message
 from .names import client_id
+from .threads import Background
+
+__all__ = ["Subscription"]
 
 _PROBE = "kubemq-celery-probe"
+_STARTS = {0: pb.Subscribe.StartNewOnly, 1: pb.Subscribe.StartFromFirst}
 
 
 def publish(link: Link, message: Message, store: bool = False) -> None:
@@ -33,12 +37,30 @@ def publish(link: Link, message: Message, store: bool = False) -> None:
         raise _wire.reply_error(f"publish to {message.channel!r}", result.Error)
 
 
+def evict(link: Link, client: str) -> bool:
+    """Connect to the store as `client`, which replaces a dead one and is refused for a live one.
+
+    The subscription names no start, so it is then refused too, and leaves nothing behind.
+    """
+    request = pb.Subscribe(
+        SubscribeTypeData=pb.Subscribe.EventsStore, ClientID=client, Channel="kombu.probe"
+    )
+    timeout = link.settings.connection_timeout
+    try:
+        next(link.stub.SubscribeToEvents(request, timeout, link.metadata), None)
+    except grpc.RpcError as error:
+        text = error.details() or ""
+        if "Error 111" in text or "already registered" in text:
+            return "Error 111" in text
+        raise link.translate(error) from None
+    raise Refused(f"KubeMQ does not tell whether the client {client!r} is connected")
+
+
 class Subscription:
     """Calls back, on a thread of its own, with each event of a channel.
 
-    It is active once constructed; with `store`, it has by then replayed the stored events.
-    `on_error` is called once if it ends other than by `close`. Callbacks must be quick: the
-    server drops the events of a subscriber that falls behind.
+    `on_error` is called once if it ends other than by `close`, as it does if `on_event` raises.
+    Callbacks must be quick: the server drops the events of a subscriber that falls behind.
     """
 
     def __init__(
@@ -48,31 +70,31 @@ class Subscription:
         on_event: Callable[[Message], None],
         on_error: Callable[[KubeMQError], None],
         group: str,
-        store: bool,
+        start: int | None,
     ) -> None:
-        self._link, self._channel, self._store = link, channel, store
+        self._link, self._channel, self._store = link, channel, start is not None
         self._on_event, self._on_error = on_event, on_error
         self._probes: dict[str, threading.Event] = {}
         self.error: KubeMQError | None = None
+        #: On Events Store, the number of the last event that was passed on.
+        self.sequence = 0
         request = pb.Subscribe(
             SubscribeTypeData=pb.Subscribe.Events,
             ClientID=link.pubsub_id,
             Channel=channel,
             Group=group,
         )
-        if store:
+        if start is not None:
             # The store takes a narrow alphabet, and resumes an ID that it has seen before.
             prefix = re.sub(r"[^a-zA-Z0-9_-]", "-", link.settings.client_id_prefix)
             request.ClientID = client_id(prefix, "pubsub")
             request.SubscribeTypeData = pb.Subscribe.EventsStore
-            request.EventsStoreTypeData = pb.Subscribe.StartFromFirst
+            request.EventsStoreTypeData = _STARTS.get(start, pb.Subscribe.StartAtSequence)
+            request.EventsStoreTypeValue = start
+        self.client_id: str = request.ClientID
         self._stream = Stream(link, link.stub.SubscribeToEvents(request, metadata=link.metadata))
-        threading.Thread(target=self._read, name="kubemq-events", daemon=True).start()
-        try:
-            self.catch_up()
-        except BaseException:
-            self.close()
-            raise
+        self._thread = Background("events", self._read, self._end)
+        self._thread.start()
 
     def catch_up(self) -> None:
         """Return once every event published before this call has been passed on.
@@ -82,10 +104,13 @@ class Subscription:
         """
         token = secrets.token_hex(8)
         seen = self._probes[token] = threading.Event()
-        deadline = time.monotonic() + self._link.settings.connection_timeout
-        pause = 0.5 if self._store else 0.005
+        pause = 0.25 if self._store else 0.005
+        reached, deadline = -1, 0.0
         try:
             while not (seen.is_set() or self.error):
+                if self.sequence != reached:  # A long replay is no fault.
+                    reached = self.sequence
+                    deadline = time.monotonic() + self._link.settings.connection_timeout
                 if time.monotonic() > deadline:
                     raise ConnectionFailed(f"KubeMQ delivers no events on {self._channel!r}")
                 probe = Message(self._channel, b"", metadata=_PROBE, id=token)
@@ -98,26 +123,25 @@ class Subscription:
             raise self.error
 
     def close(self) -> None:
+        """End it, and wait for a callback that is running."""
         self._stream.close()
+        self._thread.stop()
 
     def _read(self) -> None:
         try:
-            while True:
-                event = next(self._stream.call)
+            for event in self._stream.call:
                 if event.Metadata != _PROBE:
-                    self._on_event(
-                        Message(
-                            event.Channel,
-                            event.Body,
-                            dict(event.Tags),
-                            event.Metadata,
-                            event.EventID,
-                        )
-                    )
-                elif seen := self._probes.get(event.EventID):
+                    self._on_event(_wire.decode_event(event))
+                self.sequence = event.Sequence
+                if event.Metadata == _PROBE and (seen := self._probes.get(event.EventID)):
                     seen.set()
-        except (grpc.RpcError, StopIteration) as error:
-            self.error = self._stream.failure(error)
+        except grpc.RpcError as error:
+            raise self._stream.failure(error) from None
+        raise self._stream.failure(StopIteration())
+
+    def _end(self, error: Exception) -> None:
+        self.error = error if isinstance(error, KubeMQError) else as_connection_error(error)
+        self._stream.close(self.error)
         for seen in list(self._probes.values()):
             seen.set()
         if not self._stream.closed:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+__all__ = ["Depth", "Limits", "Message", "ServerInfo", "Transaction"]
+
 
 @dataclass(slots=True)
 class Message:

@@ -8,6 +8,8 @@ import re
 import secrets
 from typing import Literal
 
+__all__ = ["SCHEME_SPELLINGS", "channel_name", "sanitize_queue_name"]
+
 #: The server keeps a channel in a directory, whose 255-byte name has a 9-byte prefix.
 MAX_CHANNEL_LENGTH = 246
 

@@ -10,6 +10,8 @@ from . import values
 from .errors import ConfigurationError, warn_once
 from .url import format_address, parse_url
 
+__all__ = ["SERVER_MAX_SIZE", "Settings", "option"]
+
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
 

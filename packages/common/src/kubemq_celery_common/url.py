@@ -6,6 +6,8 @@ from urllib.parse import unquote, urlsplit
 
 from .errors import ConfigurationError
 
+__all__ = ["DEFAULT_PORT", "format_address"]
+
 DEFAULT_PORT = 50000
 
 # Kombu and Celery cut the scheme at "+" and pass on what follows it.

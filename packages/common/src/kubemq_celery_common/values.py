@@ -7,6 +7,8 @@ import math
 import os
 from datetime import timedelta
 
+__all__ = ["count", "flag", "positive_count", "positive_seconds", "seconds", "text"]
+
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),

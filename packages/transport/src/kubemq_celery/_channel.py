@@ -1,9 +1,10 @@
 """Kombu's channel, which sends each operation to a stored queue or to a listener."""
 
+import atexit
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
 from kombu.transport import base, virtual
@@ -12,15 +13,16 @@ from kombu.utils.uuid import uuid
 from kubemq_celery_common import ConnectionFailed, Refused
 from kubemq_celery_common.messages import Message
 
-from ._batch import PublishBatch
-from ._envelope import Envelope
-from ._listener import Listener
-from ._receiver import Delivery, Receiver
-from ._registry import Record
-from ._routing import Binding, QueueSpec, is_listener
-
-if TYPE_CHECKING:
-    from .transport import Transport
+from ._consume.deliveries import Delivery
+from ._consume.listener import Listener
+from ._consume.receiver import Receiver
+from ._model.envelope import Envelope
+from ._model.records import Record
+from ._model.routing import Binding, QueueSpec, is_listener
+from ._publish.batch import PublishBatch
+from ._publish.exchanges import Exchanges
+from ._store.queues import Queues
+from ._upkeep.service import Upkeep
 
 
 class _Consumer(NamedTuple):
@@ -39,17 +41,18 @@ class Channel(virtual.Channel):  # type: ignore[misc]
 
     _tags = itertools.count(1)
 
-    def __init__(self, connection: "Transport", **kwargs: Any) -> None:
+    def __init__(self, connection: Any, **kwargs: Any) -> None:
         super().__init__(connection, **kwargs)
         self._transport = connection
-        self._queues = connection._queues
-        self._exchanges = connection._exchanges
-        self._listeners = connection._listeners
+        self._queues: Queues = connection._queues
+        self._exchanges: Exchanges = connection._exchanges
+        self._listeners: dict[str, Listener] = connection._listeners
         self._by_tag: dict[str, _Consumer] = {}
         #: By delivery tag. What came from a listener has its envelope instead of a delivery.
         self._unacked: dict[str, Delivery | tuple[Listener, Envelope]] = {}
         self._receiving: Receiver | None = None
-        self._turn = 0
+        self._upkeep: Upkeep | None = None
+        self._next_consumer = 0
         self._tag_prefix = uuid()
 
     # Declaring
@@ -154,7 +157,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             self._queues.client.publish(each)
 
     def create_publish_batch(self, max_size: int) -> PublishBatch:
-        return PublishBatch(self, self._queues.client, max_size)
+        return PublishBatch(self, self._resolve, self._queues.client, max_size)
 
     def _resolve(
         self, message: Envelope, exchange: str, routing_key: str, mandatory: bool = False, **_: Any
@@ -173,7 +176,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     ) -> None:
         self.qos.prefetch_count = prefetch_count
         if self._receiving:
-            self._receiving.window.set_limit(prefetch_count)
+            self._receiving.deliveries.set_limit(prefetch_count)
 
     def basic_consume(
         self, queue: str, no_ack: bool, callback: Callable[[Any], Any], consumer_tag: str, **_: Any
@@ -183,7 +186,8 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         for record in records:
             self._queues.registry.keep(record)
         if queue not in self._listeners or records:
-            self._receiver().consume(self._exchanges.spec(queue), acks=not no_ack)
+            spec = self._exchanges.spec(queue)
+            self._receiver(spec, no_ack).consume(spec, acks=not no_ack)
         self._by_tag[consumer_tag] = _Consumer(queue, no_ack, callback, records)
         self._transport._doorbell.ring()
         return consumer_tag
@@ -196,21 +200,21 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         if self._consumer_of(consumer.queue) or self._transport._forked:
             return
         if receiver := self._receiving:
-            for delivery in receiver.stop_reading(consumer.queue):
-                if receiver.error and delivery.journaled:
-                    continue  # Recovery returns it.
-                # As on AMQP, a blocking consumer is given what had arrived. Handing it back
-                # would put a priority level's oldest messages behind its newest.
-                if delivery.queue.max_priority and delivery.journaled and not self._transport._hub:
-                    consumer.callback(self._from_queue(delivery, consumer.no_ack))
-                else:
-                    receiver.hand_back(delivery)
+            receiver.cancel(consumer.queue)
+            # As on AMQP, a blocking consumer is given what had arrived. Handed back, a priority
+            # level's oldest messages would go behind its newest.
+            if self._exchanges.spec(consumer.queue).max_priority and not self._transport._hub:
+                while not receiver.error and (
+                    left := receiver.deliveries.next_parked(consumer.queue)
+                ):
+                    consumer.callback(self._from_queue(left, consumer.no_ack))
         self.after_reply_message_received(consumer.queue)
 
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Any:
         if listener := self._listeners.get(queue):
             return self._from_listener(listener, no_ack) if listener.inbox else None
-        delivery = self._receiver().get(self._exchanges.spec(queue), acks=not no_ack)
+        spec = self._exchanges.spec(queue)
+        delivery = self._receiver(spec, no_ack=True).get(spec, acks=not no_ack)
         return self._from_queue(delivery, no_ack) if delivery else None
 
     def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
@@ -237,9 +241,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
 
     def close(self) -> None:
         if not self.closed:
-            if self._receiving:
-                self._receiving.close()
-                self._receiving = None
+            self._stop_receiving()
             for tag in list(self._by_tag):
                 self.basic_cancel(tag)
         super().close()
@@ -248,10 +250,10 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         """Return a call that passes on one message from a listener."""
         consumers = list(self._by_tag.values())
         for offset in range(len(consumers)):
-            consumer = consumers[(self._turn + offset) % len(consumers)]
+            consumer = consumers[(self._next_consumer + offset) % len(consumers)]
             if listener := self._listeners.get(consumer.queue):
                 if listener.inbox:
-                    self._turn += offset + 1
+                    self._next_consumer += offset + 1
                     message = self._from_listener(listener, consumer.no_ack)
                     return functools.partial(consumer.callback, message)
                 if error := listener.error:
@@ -269,21 +271,35 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     def _consumer_of(self, queue: str) -> _Consumer | None:
         return next((each for each in self._by_tag.values() if each.queue == queue), None)
 
-    def _receiver(self) -> Receiver:
+    def _receiver(self, queue: QueueSpec, no_ack: bool) -> Receiver:
         if self._receiving and self._receiving.error and not self._by_tag:
-            self._receiving.close()
-            self._receiving = None
+            self._stop_receiving()
             self._unacked.clear()
         if self._receiving is None:
             ring = self._transport._doorbell.ring
             self._receiving = Receiver(self._queues, self.qos.prefetch_count, ring)
+            atexit.register(self._stop_receiving)
+        if not (self._upkeep or (no_ack and queue.temporary)):
+            self._upkeep = Upkeep(self._queues, self._receiving, self._receiving.fail)
         return self._receiving
+
+    def _stop_receiving(self) -> None:
+        receiver, upkeep = self._receiving, self._upkeep
+        self._receiving = self._upkeep = None
+        atexit.unregister(self._stop_receiving)
+        try:
+            if upkeep:
+                upkeep.stop()
+        finally:
+            if receiver:
+                receiver.close()
 
     def _from_queue(self, delivery: Delivery, no_ack: bool) -> Any:
         message = self._message(delivery.envelope)
-        if not no_ack and self._receiving:
-            self._receiving.hold(delivery)
+        if not no_ack:
             self._unacked[message.delivery_tag] = delivery
+        elif self._receiving:
+            self._receiving.deliveries.settle(delivery)
         return message
 
     def _from_listener(self, listener: Listener, no_ack: bool) -> Any:

@@ -37,11 +37,11 @@ from kubemq_celery_common import ConnectionFailed, Refused
 from kubemq_celery_common.url import DEFAULT_PORT
 
 from ._channel import Channel
-from ._doorbell import Doorbell
-from ._exchanges import Exchanges
-from ._listener import Listener
-from ._queues import Queues
-from ._settings import TransportSettings
+from ._consume.doorbell import Doorbell
+from ._consume.listener import Listener
+from ._model.settings import TransportSettings
+from ._publish.exchanges import Exchanges
+from ._store.queues import Queues
 
 __all__ = ["Channel", "Transport"]
 

@@ -6,6 +6,7 @@ Celery imports this for every command that it runs, so gRPC is loaded only when 
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,7 +14,7 @@ import click
 from kubemq_celery_common import KubeMQError
 
 if TYPE_CHECKING:
-    from .._queues import Queues
+    from .._store.queues import Queues
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON for scripts.")
 _queues_option = click.option(
@@ -60,6 +61,36 @@ def queues(context: click.Context, names: str | None, as_json: bool) -> None:
     with _connect(context) as server:
         rows = count(server, _split(names) or known_queues(context.obj.app, server))
     _show([row._asdict() for row in rows], as_json, empty="No queues.")
+
+
+@kubemq.command()
+@click.option(
+    "--store",
+    required=True,
+    metavar="DIR",
+    help="The server's store folder, or the host's folder within it. It is only read.",
+)
+@click.option("--watch", is_flag=True, help="Keep running, and repair after each restart.")
+@_json_option
+@click.pass_context
+def repair(context: click.Context, store: str, watch: bool, as_json: bool) -> None:
+    """Free the tasks that a crash of the server has stranded. Nothing is delivered twice."""
+    from .._upkeep.repair import client_files, repair
+    from . import watching
+
+    def report(evicted: int) -> None:
+        text = f"Evicted {evicted} dead reader(s)."
+        click.echo(json.dumps({"evicted": evicted}) if as_json else text)
+
+    folder = Path(store.strip()).expanduser()
+    with _clear_errors():
+        # A watcher may start before a new server has written anything.
+        if not (watch and folder.is_dir()):
+            client_files(folder)
+        if watch:
+            watching.watch(context.obj.app, folder, report, lambda text: click.echo(text, err=True))
+    with _connect(context) as server:
+        report(repair(server.client, folder))
 
 
 @kubemq.group("dead-letters")
@@ -128,8 +159,14 @@ def _clear(
 def _connect(context: click.Context) -> Iterator["Queues"]:
     from .connecting import connect
 
-    try:
+    with _clear_errors():
         yield connect(context.obj.app)
+
+
+@contextlib.contextmanager
+def _clear_errors() -> Iterator[None]:
+    try:
+        yield
     except KubeMQError as error:
         raise click.ClickException(str(error)) from error
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from typing import Any, NamedTuple
 
-from .._layout import journal_channel
-from .._queues import Queues
-from .._routing import Binding, QueueSpec
+from .._model.channels import journal_channel
+from .._model.routing import Binding, QueueSpec
+from .._store.queues import Queues
 from .letters import Letters
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from kubemq_celery_common import ConfigurationError, ConnectionFailed
 
-from .._queues import Queues
-from .._settings import TransportSettings
+from .._model.settings import TransportSettings
+from .._store.queues import Queues
 
 
 def connect(app: Any) -> Queues:

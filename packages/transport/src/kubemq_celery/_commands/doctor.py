@@ -14,8 +14,8 @@ from kubemq_celery_common import (
 )
 from kubemq_celery_common.errors import warn_once
 
-from .._layout import TOP_LEVEL, queue_channel
-from .._queues import Queues
+from .._model.channels import TOP_LEVEL, queue_channel
+from .._store.queues import Queues
 from .connecting import connect
 
 
@@ -124,9 +124,8 @@ def _stranding(server: Queues, queues: list[str]) -> Iterator[Finding]:
             "warning",
             f"{before[name].waiting} message(s) on {name!r} are counted but not delivered",
             "Stop any other client that holds messages of this queue. If there is none, the "
-            "server restored a dead consumer after a crash: stop the server, remove clients.dat "
-            "from its store and start it. Every finished task that the server still keeps for "
-            "this queue then runs again.",
+            "server restored a dead consumer after a crash: run `celery kubemq repair --store DIR` "
+            "where the server's store can be read.",
         )
     if not stranded:
         yield Finding("stranded", "ok", f"none on {len(queues)} queue(s)")

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from kubemq_celery_common import ConfigurationError
 from kubemq_celery_common.messages import Message
 
-from .. import _envelope as env
-from .._exchanges import Exchanges
-from .._layout import queue_channel
-from .._paging import pages, rotate
-from .._queues import Queues
-from .._routing import QueueSpec
+from .._model import envelope as env
+from .._model.channels import queue_channel
+from .._model.journal import identity
+from .._model.routing import QueueSpec
+from .._publish.exchanges import Exchanges
+from .._store.queues import Queues
 
 #: An interrupted requeue repeats at most one page.
 _PAGE = 32
@@ -51,30 +51,30 @@ class Letters:
         self._origin, self._ids = origin and origin.strip(), {each.strip() for each in ids}
 
     def read(self) -> list[Letter]:
-        waiting = self._server.survey([self._channel]).get(self._channel, 0)
-        with self._server.client.downstream() as stream:
-            letters = map(Letter.of, rotate(stream, self._channel, waiting))
-            return list(filter(self._chosen, letters))
+        """Read every letter, by having the server move it to the tail."""
+        letters: dict[str, Letter] = {}
+        for page in self._server.pages(self._channel, self._server.size(self._queue)):
+            page.move(page.messages, self._channel)
+            letters.update((identity(each), Letter.of(each)) for each in page.messages)
+        return list(filter(self._chosen, letters.values()))
 
     def clear(self, requeue: bool, report: Callable[[int, int], None]) -> tuple[int, int]:
         """Requeue or delete the letters. Return how many went, and how many letters are left."""
         total = self._server.size(self._queue)
         cleared = examined = 0
         reported = time.monotonic()
-        with self._server.client.downstream() as stream:
-            for page in pages(stream, self._channel, total, largest=_PAGE):
-                for message in page.messages:
-                    letter = Letter.of(message)
-                    if self._chosen(letter) and (not requeue or self._requeue(letter, message)):
-                        stream.ack(page, [message])
-                        cleared += 1
-                    else:
-                        stream.move(page, [message], self._channel)
-                stream.confirm(page)
-                examined += len(page.messages)
-                if time.monotonic() - reported >= 1:
-                    report(examined, total)
-                    reported = time.monotonic()
+        for page in self._server.pages(self._channel, total, most=_PAGE):
+            for message in page.messages:
+                letter = Letter.of(message)
+                if self._chosen(letter) and (not requeue or self._requeue(letter, message)):
+                    page.ack([message])
+                    cleared += 1
+                else:
+                    page.move([message], self._channel)
+            examined += len(page.messages)
+            if time.monotonic() - reported >= 1:
+                report(examined, total)
+                reported = time.monotonic()
         return cleared, examined - cleared
 
     def _chosen(self, letter: Letter) -> bool:

@@ -1,0 +1,1 @@
+"""Names, formats and arithmetic. Nothing here does I/O or has a thread."""

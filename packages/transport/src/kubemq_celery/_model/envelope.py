@@ -1,0 +1,138 @@
+"""Kombu's envelope as a message body, and the tags that go with it."""
+
+import base64
+import math
+import time
+from datetime import datetime
+from typing import Any
+
+from kombu.utils import json
+
+from kubemq_celery_common.messages import Message
+
+from .channels import TOP_LEVEL, queue_channel
+
+Envelope = dict[str, Any]
+
+QUEUE = "queue"
+PRIORITY = "priority"
+#: The priority level to go to after a delay or a redelivery.
+LEVEL = "kombu-level"
+#: Unix times.
+DUE = "kombu-due"
+EXPIRES = "kombu-expires"
+#: Present once a message has been delivered: how many of its deliveries have failed.
+FAILURES = "kombu-failures"
+#: On dead letters.
+DEAD_FROM = "kombu-dead-from"
+DEAD_REASON = "kombu-dead-reason"
+DEAD_AT = "kombu-dead-at"
+
+#: The metadata of an empty message with which a 0.1 worker ends its Get. Readers discard it.
+FILLER = "kombu-filler/1"
+
+_ENCODER = json.JSONEncoder()
+
+
+def dump(envelope: Envelope) -> bytes:
+    text: str = _ENCODER.encode(envelope)
+    return text.encode()
+
+
+def load(body: bytes) -> Envelope | None:
+    """Return the envelope, or None if the body is not one that Kombu can open."""
+    try:
+        envelope: Envelope = json.loads(body)
+        properties = envelope["properties"]
+        properties["delivery_info"] = {**(properties.get("delivery_info") or {})}
+        envelope["headers"] = {**(envelope.get("headers") or {})}
+        encoding = properties.get("body_encoding")
+        if encoding == "base64":
+            base64.b64decode(envelope["body"])
+        elif encoding not in (None, "utf-8") or not isinstance(envelope["body"], str):
+            return None
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+    return envelope
+
+
+def is_task(envelope: Envelope) -> bool:
+    return "task" in envelope["headers"]
+
+
+def name_of(message: Message) -> str:
+    """Return what a person would know a message by: its task's ID, or else its own."""
+    return str((load(message.body) or {}).get("headers", {}).get("id") or message.id)
+
+
+def priority(envelope: Envelope) -> int:
+    value = envelope["properties"].get("priority") or 0
+    try:
+        return max(int(value), 0)
+    except (TypeError, ValueError):
+        raise ValueError(f"A priority must be a whole number, not {value!r}") from None
+
+
+def due(envelope: Envelope) -> float:
+    """Return a task's ETA, or 0. One with no time zone is left to Celery, which knows its own."""
+    if not envelope["headers"].get("eta"):
+        return 0.0
+    try:
+        eta = datetime.fromisoformat(str(envelope["headers"]["eta"]).replace("Z", "+00:00"))
+    except ValueError:
+        return 0.0
+    return eta.timestamp() if eta.tzinfo else 0.0
+
+
+def time_to_live(envelope: Envelope) -> float:
+    expiration = envelope["properties"].get("expiration")
+    # Celery copies a task's `expires` here, but a worker must see it to mark it REVOKED.
+    if expiration is None or (is_task(envelope) and envelope["headers"].get("expires")):
+        return math.inf
+    return float(expiration) / 1000
+
+
+def number(message: Message, tag: str, default: float = 0.0) -> float:
+    """Read a numeric tag. Anyone can write to a queue, so it may hold anything."""
+    try:
+        value = float(message.tags.get(tag, default))
+    except ValueError:
+        return default
+    return value if math.isfinite(value) else default
+
+
+def ready_channel(queue: str, message: Message) -> str:
+    """Return the channel of a queue on which a message waits once it is due."""
+    return queue_channel(queue, min(max(int(number(message, LEVEL)), 0), TOP_LEVEL))
+
+
+def copy(message: Message) -> Message:
+    """Return a message to send again. It gets a new ID, as journals tell deliveries by ID."""
+    return Message(message.channel, message.body, dict(message.tags), message.metadata)
+
+
+def redelivery(message: Message, *, failed: bool) -> Message:
+    again = copy(message)
+    again.tags[FAILURES] = str(int(number(message, FAILURES)) + failed)
+    return again
+
+
+def dead_letter(message: Message, channel: str, queue: str, reason: str) -> Message:
+    """Mark a message with where it came from and why, in tags and in RabbitMQ's headers."""
+    now = time.time()
+    tags = {key: value for key, value in message.tags.items() if key not in (EXPIRES, FAILURES)}
+    tags.update({DEAD_FROM: queue, DEAD_REASON: reason, DEAD_AT: f"{now:.3f}"})
+    body = message.body
+    if envelope := load(body):
+        death = {"queue": queue, "reason": reason, "time": int(now), "count": 1}
+        envelope["headers"]["x-death"] = [death]
+        body = dump(envelope)
+    return Message(channel, body, tags, message.metadata)
+
+
+def revived(letter: Message) -> Message:
+    """Return a dead letter as a message for its first queue. Its ``x-death`` header stays."""
+    message = copy(letter)
+    for tag in (DEAD_FROM, DEAD_REASON, DEAD_AT):
+        message.tags.pop(tag, None)
+    return message

@@ -1,0 +1,97 @@
+"""Declarations, and AMQP's rules for matching them. No I/O."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from kubemq_celery_common import ConfigurationError, values
+from kubemq_celery_common.errors import warn_once
+
+from .channels import TOP_LEVEL
+
+_IGNORED_ARGUMENTS = ("x-dead-letter-exchange", "x-max-length", "x-max-length-bytes")
+
+
+class QueueSpec(NamedTuple):
+    name: str
+    max_priority: int = 0
+    ttl: float = math.inf
+    durable: bool = True
+    #: Auto-delete or exclusive: the queue is not meant to outlive its consumer.
+    temporary: bool = False
+
+    @classmethod
+    def declared(
+        cls, name: str, arguments: Mapping[str, Any], durable: bool, temporary: bool
+    ) -> "QueueSpec":
+        for key in _IGNORED_ARGUMENTS:
+            if key in arguments:
+                warn_once(f"KubeMQ ignores the queue argument {key!r}.")
+        numbers = {}
+        for key, read in (("x-max-priority", values.count), ("x-message-ttl", values.seconds)):
+            try:
+                if arguments.get(key) is not None:
+                    numbers[key] = read(arguments[key])
+            except ValueError:
+                raise ConfigurationError(
+                    f"{key} of queue {name!r} must be a number, 0 or more, not {arguments[key]!r}"
+                ) from None
+        ttl = numbers.get("x-message-ttl", math.inf) / 1000
+        return cls(name, int(numbers.get("x-max-priority", 0)), ttl, durable, temporary)
+
+    @property
+    def levels(self) -> range:
+        return range(min(self.max_priority, TOP_LEVEL) + 1)
+
+    def level_of(self, priority: int) -> int:
+        """Up to TOP_LEVEL each priority has a level. A wider range is spread over them."""
+        priority = min(priority, self.max_priority)
+        return math.ceil(priority * TOP_LEVEL / max(self.max_priority, TOP_LEVEL))
+
+
+class Binding(NamedTuple):
+    exchange: str
+    type: str
+    pattern: str
+    #: Empty for the listeners, who are reached by an event.
+    queue: str
+
+
+def is_mailbox(exchange: str) -> bool:
+    """Whether an exchange carries Kombu's remote control, which needs no bindings."""
+    return exchange.endswith(".pidbox")
+
+
+def is_listener(queue: QueueSpec, exchange: str, exchange_type: str) -> bool:
+    """Whether a queue gets this exchange's messages as events, leaving nothing on the server."""
+    if is_mailbox(exchange):
+        return True
+    if exchange_type == "topic":
+        return queue.temporary and not queue.durable
+    return queue.temporary and exchange_type == "fanout"
+
+
+def route(bindings: Iterable[Binding], routing_key: str) -> list[Binding]:
+    return [binding for binding in bindings if matches(binding, routing_key)]
+
+
+def matches(binding: Binding, routing_key: str) -> bool:
+    if binding.type == "topic":
+        return _topic_matches(binding.pattern, routing_key)
+    return binding.type == "fanout" or binding.pattern == routing_key
+
+
+@functools.lru_cache(maxsize=4096)
+def _topic_matches(pattern: str, routing_key: str) -> bool:
+    """``*`` is one word and ``#`` is none or more. Kombu's own matcher needs one for ``#``."""
+    words = routing_key.split(".") if routing_key else []
+    used = {0}  # how many words the pattern so far can account for
+    for part in pattern.split(".") if pattern else []:
+        if part == "#":
+            used = set(range(min(used), len(words) + 1))
+        else:
+            used = {n + 1 for n in used if n < len(words) and part in ("*", words[n])}
+        if not used:
+            return False
+    return len(words) in used

@@ -1,0 +1,73 @@
+"""The transport's options, and how a Kombu connection carries its URL."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from kubemq_celery_common import ConfigurationError, values
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.settings import Settings, option
+from kubemq_celery_common.url import DEFAULT_PORT, format_address
+
+from . import envelope as env
+from .routing import QueueSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransportSettings(Settings):
+    dead_letter_queue: str = option("", values.text)
+    max_receive_count: int = option(0, values.count)
+    message_expiration: float = option(0.0, values.seconds)
+    #: Larger batches add little speed, and reorder a queue that several workers share.
+    max_batch_size: int = option(64, values.positive_count)
+
+    FOREIGN = frozenset(
+        {
+            "body_encoding",
+            "callback",
+            "connect_retries_timeout",
+            "errback",
+            "interval_max",
+            "interval_start",
+            "interval_step",
+            "max_retries",
+            "retry_errors",
+        }
+    )
+    OBSOLETE = Settings.OBSOLETE | {
+        "confirm_publish": "the server confirms every publish",
+        "fanout_max_retries": "subscriptions come back with the connection, as Celery retries it",
+        "polling_interval": "messages are pushed",
+        "purge_wait_seconds": "a purge ends as soon as the queue is empty",
+        "visibility_timeout": "a task stays with its worker for as long as that lives",
+        "wait_timeout": "messages are pushed",
+    }
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_receive_count and not self.dead_letter_queue:
+            raise ConfigurationError(
+                "max_receive_count needs a dead_letter_queue, or messages would be lost"
+            )
+
+    def failed_too_often(self, queue: QueueSpec, message: Message) -> bool:
+        # Celery's rpc:// backend requeues a reply each time that it reads a task's state.
+        exempt = queue.temporary or queue.name == self.dead_letter_queue
+        return not exempt and 0 < self.max_receive_count <= env.number(message, env.FAILURES)
+
+    @classmethod
+    def of(cls, connection: Any) -> "TransportSettings":
+        return cls.read(_url_of(connection), connection.transport_options, connection.ssl)
+
+
+def _url_of(connection: Any) -> str:
+    # Each clone of a connection that has failed over gains another "kubemq+".
+    hostname = re.sub(r"(?i)^(\s*kubemq\+)+", "", connection.hostname or "localhost")
+    if "://" in hostname:
+        return hostname
+    # After a failover the fields arrive parsed, and only the transport's name says TLS.
+    tls = str(connection.transport_cls).lower().endswith("+tls")
+    token = quote(connection.password or "", safe="")
+    address = format_address(hostname, connection.port or DEFAULT_PORT)
+    return f"{'tls' if tls else 'kubemq'}://:{token}@{address}"

@@ -1,0 +1,1 @@
+"""The way in: from a Kombu publish to messages on the server."""

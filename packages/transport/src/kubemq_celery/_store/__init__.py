@@ -1,0 +1,1 @@
+"""One class for each thing that is kept on the server."""

@@ -1,0 +1,181 @@
+"""Queues that are stored on the server: putting messages on them, sizing and purging them."""
+
+import contextlib
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+
+from .._model import channels
+from .._model import envelope as env
+from .._model.routing import QueueSpec
+from .._model.settings import TransportSettings
+from .ladder import Ladders, rungs_of
+from .pager import PAGE_MESSAGES, Page, Pager, largest
+from .registry import registry_of
+from .turn import Turn
+
+logger = logging.getLogger(__name__)
+
+_EVERYTHING = 2**31 - 1
+
+#: How many messages each channel has, leaving out the empty. None if the server cannot tell.
+Survey = dict[str, int | None]
+
+
+class Queues:
+    """One connection's view of the server. Any thread may use it."""
+
+    def __init__(self, settings: TransportSettings) -> None:
+        self.settings = settings
+        self.client = Client(settings)
+        self.registry = registry_of(self.client)
+        self.ladders = Ladders(self.client, self.registry)
+        self._existing: set[str] = set()
+
+    # Sending
+
+    def with_priorities(self, queue: QueueSpec, *, wait: bool = True) -> QueueSpec:
+        """Return a queue with the highest maximum priority that any process declared for it."""
+        declared = [
+            each.fields[0] for each in self.registry.find("priority", queue.name, wait=wait)
+        ]
+        return queue._replace(max_priority=max([queue.max_priority, *declared]))
+
+    def new_message(self, queue: QueueSpec, envelope: env.Envelope, body: bytes) -> Message:
+        priority = env.priority(envelope)
+        tags = {env.QUEUE: queue.name, env.PRIORITY: str(priority)}
+        if priority:
+            queue = queue if queue.max_priority else self.with_priorities(queue)
+            if level := queue.level_of(priority):
+                tags[env.LEVEL] = str(level)
+        if due := env.due(envelope):
+            tags[env.DUE] = f"{due:.3f}"
+        default = self.settings.message_expiration or math.inf
+        if (ttl := min(env.time_to_live(envelope), queue.ttl, default)) < math.inf:
+            tags[env.EXPIRES] = f"{max(due, time.time()) + ttl:.3f}"
+        message = self.ladders.place(queue.name, Message("", body, tags))
+        # Consumers enforce expiry. The server's own spares them the transfer, but it keeps no
+        # dead letters, and starts again with each move.
+        if ttl < math.inf and not (due or self.settings.dead_letter_queue):
+            seconds = max(math.ceil(ttl), 1)
+            message.expiration = seconds if seconds <= self.client.limits().expiration else 0
+        return message
+
+    def resend(self, queue: str, message: Message) -> None:
+        self.client.send(self.ladders.place(queue, message))
+
+    def dead_letter(self, queue: str, message: Message, reason: str) -> bool:
+        """Copy a message to the dead-letter queue. Return False if there is none to go to."""
+        target = self.settings.dead_letter_queue
+        if not target or channels.queue_channel(target) == channels.queue_channel(queue):
+            return False
+        self.client.send(env.dead_letter(message, channels.queue_channel(target), queue, reason))
+        return True
+
+    def set_aside(self, queue: str, message: Message) -> None:
+        """Keep a body that is not a Kombu envelope, out of the consumers' way."""
+        where = self.settings.dead_letter_queue
+        if not self.dead_letter(queue, message, "unreadable"):
+            where = channels.unreadable_channel(queue)
+            self.client.send(env.dead_letter(message, where, queue, "unreadable"))
+        logger.warning(
+            "Moved a message that is not a Kombu envelope from %r to %r: %r",
+            queue,
+            where,
+            message.body[:200],
+        )
+
+    # Reading a whole channel
+
+    def turn(self, channel: str) -> Turn:
+        return Turn(self.client, channel, self.client.ping().started)
+
+    def pages(
+        self,
+        channel: str,
+        total: int | None,
+        most: int = PAGE_MESSAGES,
+        until: Callable[[], object] = lambda: False,
+    ) -> Iterator[Page]:
+        """Take `total` messages, oldest first, or fewer if the channel stays dry for a second.
+
+        Each page is taken in a turn. It is finished when the caller asks for the next, so to
+        stop early, make `until` true.
+        """
+        # Only the mover reads a rung otherwise, and it has one turn for them all.
+        turn = None if channels.is_rung(channel) else self.turn(channel)
+        left, count, size = math.inf if total is None else total, 1, 0
+        with Pager(self.client, shared=True) as pager:
+            while left > 0 and not until():
+                with turn.held() if turn else contextlib.nullcontext():
+                    started = time.monotonic()
+                    with pager.take(channel, int(min(count, left)), size) as page:
+                        waited = time.monotonic() - started
+                        yield page
+                # A short page that came quickly was filled by expired messages.
+                if len(page.messages) < page.asked and waited > 0.9:
+                    return
+                left -= page.asked
+                count, size = min(count * 8, most), largest(page.messages)
+
+    def purge(self, queue: QueueSpec) -> int:
+        """Remove the waiting messages, and the scheduled ones that are on the ladder.
+
+        The server's own purge takes a second, and also removes what is sent meanwhile.
+        """
+        found = self.ready_channels(queue) | self.delay_channels(queue.name)
+        removed = 0
+        for page in itertools.chain(*itertools.starmap(self.pages, found.items())):
+            page.ack(page.messages)
+            removed += len(page.messages)
+        return removed
+
+    # Counting
+
+    def size(self, queue: QueueSpec) -> int:
+        """Count the messages that wait for a consumer, on all priority levels."""
+        return self.count(self.ready_channels(queue))
+
+    def count(self, found: Survey) -> int:
+        return sum(self._hold(name) if depth is None else depth for name, depth in found.items())
+
+    def ready_channels(self, queue: QueueSpec) -> Survey:
+        """Return the channels of a queue's levels that may have messages, highest first."""
+        levels = range(channels.TOP_LEVEL, -1, -1)
+        names = [channels.queue_channel(queue.name, level) for level in levels]
+        found = self.survey(names)
+        if found.get(own := names[-1]) and own not in self._existing:
+            # That depth may be of a channel whose name the server trims to the same. A peek makes
+            # sure that this one exists, and then the server reports both.
+            self.client.watch(own, 1).result()
+            self._existing.add(own)
+            found = self.survey(names)
+        for level, channel in zip(levels[:-1], names, strict=False):
+            if found.get(channel, 0) is None and level not in self.with_priorities(queue).levels:
+                del found[channel]
+        return found
+
+    def delay_channels(self, queue: str) -> Survey:
+        found = self.survey(channel for _, channel in rungs_of(queue))
+        if None in found.values() and not self.registry.find("delays", queue):
+            return {}
+        return found
+
+    def survey(self, names: Iterable[str]) -> Survey:
+        asked = list(names)
+        depths = self.client.depths(asked)
+        waiting = {name: depths[name].waiting if name in depths else None for name in asked}
+        return {name: depth for name, depth in waiting.items() if depth != 0}
+
+    def _hold(self, channel: str) -> int:
+        """Count a channel that the server cannot report on, by holding it all for a second."""
+        with self.turn(channel).held(), self.client.downstream() as stream:
+            taken = stream.get(channel, _EVERYTHING)
+            stream.release(taken)
+            stream.confirm(taken)
+        return len(taken.messages)

@@ -1,0 +1,130 @@
+"""Moving scheduled messages down their ladders, and at last onto their queues.
+
+Any consumer tends every queue's ladder, so that messages keep ahead of the server's retention while
+their own workers are scaled to zero. Consumers take turns, so the cost does not grow with their
+number. The server makes every move, so a message is always on exactly one rung or on its queue.
+"""
+
+import math
+import time
+from dataclasses import dataclass
+
+from kubemq_celery_common import KubeMQError
+from kubemq_celery_common.messages import Depth
+from kubemq_celery_common.unary import Pending
+
+from .._model.records import Record
+from .._store.ladder import rungs_of
+from .._store.pager import Pager, largest
+from .._store.queues import Queues
+from .._store.turn import LONGEST_TURN, Turn
+from .duty import Duty
+
+#: The name under which movers take turns.
+_LADDERS = "kombu.delay"
+
+
+@dataclass
+class _Rung:
+    queue: str
+    number: int
+    #: None if the server cannot tell.
+    depth: Depth | None
+    #: When the oldest message must move, once a peek has shown it.
+    leaves: float = math.inf
+    left: int = 0
+    size: int = 0
+    peek: Pending | None = None
+
+
+class Mover:
+    """Used by one duty."""
+
+    def __init__(self, queues: Queues) -> None:
+        self._queues, self._client = queues, queues.client
+        self._turn: Turn | None = None
+        self._rungs: dict[str, _Rung] = {}
+
+    def tend(self, duty: Duty) -> None:
+        """Wait for the turn, and use it."""
+        if not self._queues.registry.all("delays", wait=False):
+            duty.sleep(LONGEST_TURN)
+            return
+        turn = self._turn = self._turn or self._queues.turn(_LADDERS)
+        duty.finish([call := turn.ask(duty.wake)])
+        if (duty.stopping and not call.done) or not (token := turn.collect(call)):
+            return
+        try:
+            self._use_turn(duty)
+        finally:
+            for rung in self._rungs.values():
+                if rung.peek:
+                    rung.peek.close()
+                    rung.peek = None
+            turn.pass_on(token)
+
+    def _use_turn(self, duty: Duty) -> None:
+        ends = time.monotonic() + LONGEST_TURN
+        self._survey(duty)
+        with Pager(self._client, shared=True) as pager:
+            while not duty.stopping and (left := ends - time.monotonic()) > 0:
+                for rung in self._rungs.values():
+                    self._read_head(rung)
+                soonest = min((rung.leaves for rung in self._rungs.values()), default=math.inf)
+                duty.wait(min(left, soonest - time.time()))
+                # One page of each in rotation, so that a crowd on one rung holds up no other.
+                for channel, rung in list(self._rungs.items()):
+                    if rung.leaves <= time.time() and time.monotonic() < ends and not duty.stopping:
+                        self._rungs[channel] = self._rungs.pop(channel)
+                        self._move_page(duty, pager, channel, rung)
+
+    def _survey(self, duty: Duty) -> None:
+        """Find the rungs that have messages, and start a peek at each whose head is not known."""
+        queues = [record.subject for record in self._queues.registry.all("delays")]
+        names = {name: (queue, rung) for queue in queues for rung, name in rungs_of(queue)}
+        depths = self._client.depths(list(names))
+        known, self._rungs = self._rungs, {}
+        for channel in {**known, **names}:
+            if channel not in names or ((depth := depths.get(channel)) and not depth.waiting):
+                continue
+            rung = known.get(channel)
+            if not (rung and rung.leaves < math.inf and _same_head(rung.depth, depth)):
+                rung = _Rung(*names[channel], depth)
+                rung.peek = self._client.watch(channel, LONGEST_TURN, duty.wake)
+            elif depth and rung.depth:
+                rung.left += depth.last_sequence - rung.depth.last_sequence
+            rung.depth, self._rungs[channel] = depth, rung
+            if rung.leaves < math.inf:
+                self._queues.registry.offer(Record("delays", rung.queue))
+
+    def _read_head(self, rung: _Rung) -> None:
+        if rung.peek and rung.peek.done:
+            call, rung.peek = rung.peek, None
+            if head := call.result():
+                rung.leaves = self._queues.ladders.leaves_at(rung.number, head)
+                rung.size, rung.left = len(head.body), 1
+                if depth := rung.depth:
+                    rung.left = min(depth.waiting, depth.last_sequence - head.sequence + 1)
+
+    def _move_page(self, duty: Duty, pager: Pager, channel: str, rung: _Rung) -> None:
+        """Moving a page's messages before their wait is over does no harm."""
+        ladders, rung.leaves = self._queues.ladders, math.inf
+        try:
+            with pager.take(channel, rung.left, rung.size) as page:
+                ladders.move_down(rung.queue, page)
+        except KubeMQError as error:
+            duty.report(error)
+            return
+        rung.left -= page.asked
+        if depth := rung.depth:
+            rung.depth = depth._replace(waiting=depth.waiting - len(page.messages))
+        # With no count to go by, the next Get waits for a message, but not beyond the turn.
+        if len(page.messages) == page.asked and (rung.left > 0 or not depth):
+            rung.leaves = ladders.leaves_at(rung.number, page.messages[-1])
+            rung.size = largest(page.messages)
+
+
+def _same_head(before: Depth | None, now: Depth | None) -> bool:
+    if not (before and now):
+        return False
+    return before.last_sequence - before.waiting == now.last_sequence - now.waiting
