@@ -10,9 +10,26 @@ x-app: &app
 services:
   kubemq:
     image: kubemq/kubemq-community:latest
+    # The server keeps its data under its host name, and starts empty under a new one.
+    hostname: kubemq
+    volumes: [store:/kubemq/store]
+    # A new volume belongs to root, and the image's own user could not write to it.
+    user: root
+    # A server that is killed before it has stopped strands tasks.
+    stop_grace_period: 1m
     ports:
       # The community server checks no token, so keep it off the network.
       - 127.0.0.1:50000:50000
+
+  # Frees the tasks that a crash of the server strands, after each restart.
+  repair:
+    <<: *app
+    depends_on: [kubemq]
+    restart: unless-stopped
+    # Only the server's own user can read the store.
+    user: root
+    volumes: [store:/store:ro]
+    command: [celery, -b, "kubemq://kubemq:50000", kubemq, repair, --watch, --store, /store]
 
   worker:
     <<: *app
@@ -32,3 +49,6 @@ services:
     depends_on:
       worker:
         condition: service_healthy
+
+volumes:
+  store:

@@ -54,6 +54,11 @@ class KubeMQProcess(Broker):
     def address(self) -> str:
         return f"{LOOPBACK}:{self._environment['GRPC_PORT']}"
 
+    @property
+    def store(self) -> Path:
+        """The server's ``store`` folder."""
+        return self._folder / "store"
+
     def start(self) -> None:
         # The server picks two ports of its own a second before it binds them, and exits if
         # another socket got there first. It picks others when it is started again.

@@ -72,6 +72,7 @@ class Downstream:
         queue = self._queues.open_to_read(request.Channel)
         wanted = request.MaxItems if request.MaxItems > 0 else _DEFAULT_MAX_ITEMS
         reader = queue.join(wanted, self._call.wake)
+        reader.is_get = True
         transaction = reply.TransactionId
         self._open[transaction] = queue, reader
 
@@ -131,5 +132,8 @@ class Downstream:
     def _close(self, transaction: str) -> None:
         if transaction in self._open:
             queue, reader = self._open.pop(transaction)
-            queue.leave(reader)
+            if reader.dead_client:
+                reader.held.clear()
+            else:
+                queue.leave(reader)
             self._closed.add(transaction)

@@ -36,6 +36,9 @@ class Reader:
     reoffer_at: int = 0
     # Set only when a fresh message fills the window or finds it full, never by a second offer.
     full: bool = False
+    # A Get outlives a crash. It then has no client but the dead one that is named here.
+    is_get: bool = False
+    dead_client: str = ""
 
 
 class Written(NamedTuple):

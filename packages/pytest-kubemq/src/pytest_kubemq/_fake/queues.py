@@ -7,6 +7,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from .._settings import Settings
 from . import errors, names
+from .clients import Clients
 from .clock import SECOND, Clock
 from .delays import Delays
 from .errors import Refusal
@@ -38,6 +39,23 @@ class Queues:
         self.channels: dict[str, Queue] = {}
         self.delays = Delays(clock, settings, self._release)
         self.dead_letters: list[pb.QueueMessage] = []
+        self.clients = Clients()
+
+    def crash(self) -> None:
+        """Leave each open Get as a reader that nobody owns. A real crash spares some of them."""
+        for queue in self.channels.values():
+            for reader in queue.readers:
+                if reader.is_get and not reader.dead_client:
+                    reader.dead_client = self.clients.add()
+
+    def take_over(self, client_id: str) -> None:
+        """Connect to the store under an ID, which ends the readers of a dead client that had it."""
+        if client_id == self.clients.own:
+            raise Refusal(errors.CLIENT_ID_IN_USE)
+        for queue in self.channels.values():
+            for reader in [each for each in queue.readers if each.dead_client == client_id]:
+                queue.leave(reader)
+                self.clients.delete(client_id)
 
     def send(self, message: pb.QueueMessage) -> pb.SendQueueMessageResult:
         """Store `message`, which is changed and kept. A refusal is reported in the result."""

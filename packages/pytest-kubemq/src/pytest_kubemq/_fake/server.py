@@ -1,6 +1,10 @@
 """The fake broker as a test sees it: its life cycle, its faults and its contents."""
 
 import contextlib
+import shutil
+import socket
+import tempfile
+import weakref
 from collections import defaultdict
 from pathlib import Path
 
@@ -32,6 +36,7 @@ class FakeKubeMQ(Broker):
         self._host = f"[{host}]" if ":" in host else host
         self._clock = Clock()
         self._service = Service(self._clock, self._settings)
+        self._store: Path | None = None
         self._running: tuple[grpc.Server, CallThreads] | None = None
 
     @property
@@ -61,14 +66,29 @@ class FakeKubeMQ(Broker):
     def restart(self, keep_data: bool = True, kill: bool = False) -> None:
         """Stop, and start again on the same port. Held messages go back to their queues.
 
-        The fake survives a kill as it does a clean stop, so `kill` changes nothing.
+        With `kill`, each open Get is left as a dead holder instead, as a real crash can leave it.
+        That strands messages until its client is evicted.
         """
         keep_data = checked("keep_data", keep_data, flag)
-        checked("kill", kill, flag)
-        self.stop()
+        with contextlib.ExitStack() as stack:
+            if checked("kill", kill, flag):
+                stack.enter_context(self.stall())
+                with self._clock.lock:
+                    self._service.queues.crash()
+            self.stop()
         if not keep_data:
             self._service = Service(self._clock, self._settings)
+            self._show_clients()
         self.start()
+
+    @property
+    def store(self) -> Path:
+        """A folder like a real server's ``store``, with only the list of clients in it."""
+        if self._store is None:
+            self._store = Path(tempfile.mkdtemp(prefix="kubemq-store-"))
+            weakref.finalize(self, shutil.rmtree, self._store, ignore_errors=True)
+            self._show_clients()
+        return self._store
 
     def drop_connections(self) -> None:
         """Cut every client off and carry on, as after a network fault."""
@@ -145,6 +165,12 @@ class FakeKubeMQ(Broker):
         with self._clock.lock:
             envelopes = list(self._service.envelopes.values())
         return to_tasks(envelopes)
+
+    def _show_clients(self) -> None:
+        if self._store:
+            with self._clock.lock:
+                path = self._store / socket.gethostname() / "clients.dat"
+                self._service.queues.clients.write_to(path)
 
     def _select(self, channel: str | None) -> list[Queue]:
         queues = self._service.queues.channels

@@ -39,6 +39,7 @@ class Service:
         self._calls: set[Call] = set()
         self._running = False
         self._started = 0
+        self.host = ""
         self._stalls = 0
         self.sends_to_refuse = 0
         self.channel_to_refuse: str | None = None
@@ -89,12 +90,17 @@ class Service:
 
     def start(self) -> None:
         with self._lock:
-            self._running, self._started = True, int(time.time())
+            # A real server takes over a second to start, so no two starts share a time.
+            self._running, self._started = True, max(int(time.time()), self._started + 1)
+            self.host = socket.gethostname()
+            self.queues.clients.begin_run(self.host)
             self.queues.delays.reload()
 
     def stop(self) -> None:
         """End every wait, so that the threads of all calls finish."""
         with self._lock:
+            if self._running:
+                self.queues.clients.delete(self.queues.clients.own)
             self._running = False
             for call in self._calls:
                 call.aborted = True
@@ -165,10 +171,10 @@ class Service:
         # KubeMQ's SDKs send no token with a Ping.
         with self._call(context, public=True) as call, self._step(call):
             return pb.PingResult(
-                Host=socket.gethostname(),
+                Host=self.host,
                 Version=_VERSION,
                 ServerStartTime=self._started,
-                ServerUpTimeSeconds=int(time.time()) - self._started,
+                ServerUpTimeSeconds=max(int(time.time()) - self._started, 0),
             )
 
     def _queues_info(self, request: Any, call: Call) -> Any:
@@ -266,6 +272,8 @@ class Service:
             subscription = contextlib.ExitStack()
             try:
                 with self._step(call):
+                    if request.SubscribeTypeData == pb.Subscribe.EventsStore and request.ClientID:
+                        self.queues.take_over(request.ClientID)
                     subscription.enter_context(self._events.subscribe(request, deliver))
                 while True:
                     with self._step(call):
