@@ -108,6 +108,18 @@ def drain(label, tasks=4000, backlog=0, task=empty, workers=1, padding=None):
     return figures
 
 
+def burst(tasks=60):
+    """Time short tasks from the first publish until the last has ended, ten times over."""
+    spans = []
+    with rig.workers(3):
+        for _ in range(11):
+            time.sleep(1.5)
+            before, sent = rig.started(), time.monotonic()
+            fill(sleepy, tasks)
+            spans.append(max(started for _, started in rig.ledger(before + tasks)) + 0.01 - sent)
+    return {"60 tasks of 10 ms on 3 idle workers, ms": statistics.median(spans[1:]) * 1000}
+
+
 def chords():
     if app.conf.result_backend == "rpc://":
         return {}  # It has no chords.
@@ -147,6 +159,8 @@ MEASURES = {
     "results": partial(drain, "Draining with results", 2000, task=stored),
     "workers-2": partial(drain, "Draining with 2 workers", workers=2),
     "workers-4": partial(drain, "Draining with 4 workers", workers=4),
+    "workers-8": partial(drain, "Draining with 8 workers", workers=8),
+    "burst": burst,
     "slow-1": partial(drain, "Draining 10 ms tasks, 1 worker", 1000, task=sleepy),
     "slow-2": partial(drain, "Draining 10 ms tasks, 2 workers", 2000, task=sleepy, workers=2),
     "slow-4": partial(drain, "Draining 10 ms tasks, 4 workers", 3000, task=sleepy, workers=4),

@@ -17,7 +17,7 @@ ROUNDS = {
     "latency": 5,
     # A change in the machine's speed moves one round by more than the brokers differ.
     "publish": 15,
-    **dict.fromkeys(["drain", "workers-2", "workers-4"], 5),
+    **dict.fromkeys(["drain", "workers-2", "workers-4", "workers-8", "burst"], 5),
     **dict.fromkeys(["late-acks", "results"], 3),
     **dict.fromkeys(["slow-1", "slow-2", "slow-4", "backlog-10k", "backlog-100k"], 3),
     **dict.fromkeys(["1kb", "1mb", "spread", "chords", "idle", "imports"], 3),

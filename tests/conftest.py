@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from tests.support.deployment import Deployment
+from tests.support.released import unpack
 
 
 @pytest.fixture
@@ -25,6 +26,11 @@ def deployment(machine, kubemq_url, kubemq_prefix, tmp_path):
     deployment = Deployment(kubemq_url, kubemq_prefix, tmp_path)
     yield deployment
     deployment.close()
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return unpack(tmp_path_factory.mktemp("released"))
 
 
 @pytest.fixture

@@ -1,9 +1,13 @@
 """Countdowns, ETAs and retries."""
 
+import signal
 import time
 from datetime import datetime, timedelta, timezone
 
 import pytest
+
+from tests.support.deployment import after
+from tests.support.interposer import FREEZE, Interposer
 
 
 def holds_nothing(deployment):
@@ -76,3 +80,75 @@ def test_an_eta_and_a_binding_outlast_a_minute_s_retention(deployment):
             "work", ["bound"], exchange=deployment.queue, routing_key=deployment.queue
         )
     assert deployment.wait_for_count(2)[1]["key"] == "bound"
+
+
+def crowd(deployment, count, seconds, **options):
+    """Schedule tasks for one moment."""
+    eta = datetime.now(timezone.utc) + timedelta(seconds=seconds)
+    with deployment.app.producer_or_acquire() as producer:
+        for key in range(count):
+            deployment.send("work", key, eta=eta, producer=producer, **options)
+
+
+def is_moving(broker):
+    return any(name.endswith(".last") for name in broker.channels())
+
+
+def test_a_worker_frozen_while_it_moves_delays_holds_up_none(deployment, own_broker):
+    """It is frozen for good at the worst moment: between its Get and its move."""
+    crowd(deployment, 1000, 14)
+    with Interposer(own_broker.address) as proxy:
+        proxy.arm(("ReQueueRange delay", 2), FREEZE)
+        frozen = deployment.worker("-Q", deployment.name("other"), broker_url=proxy.url)
+        assert proxy.struck.wait(60)
+        frozen.signal(signal.SIGSTOP)
+        deployment.worker()
+        deployment.send("work", "later", countdown=13)
+        deployment.wait_for_count(1001)
+    assert sorted(deployment.ran("start"), key=str) == sorted([*range(1000), "later"], key=str)
+
+
+def test_warm_shutdowns_while_delays_move_repeat_nothing(deployment, own_broker):
+    crowd(deployment, 3000, 18)
+    movers = deployment.workers(3, "-Q", deployment.name("other"))
+    deployment.wait_for(lambda: is_moving(own_broker))
+    assert [worker.stop() for worker in movers] == [0, 0, 0]
+    worker = deployment.worker()
+    deployment.wait_for_count(3000)
+    assert worker.stop() == 0
+    assert deployment.size() == 0
+    assert sorted(deployment.ran("start")) == list(range(3000))
+
+
+@pytest.mark.kubemq(only="fake")
+@pytest.mark.parametrize("seconds", [10, 18])
+def test_a_crowd_with_one_eta_leaves_the_native_delay_to_others(deployment, kubemq_broker, seconds):
+    deployment.worker()
+    crowd(deployment, 1500, seconds)
+    most = 0
+    while len(deployment.ran()) < 1500:
+        most = max(most, len(kubemq_broker.delayed()))
+        deployment.wait_for(after(0.5))
+    assert most <= 256
+
+
+def test_tending_a_ladder_makes_only_the_channels_that_it_uses(deployment, own_broker):
+    queues = [deployment.name(f"q{number}") for number in range(30)]
+    deployment.worker("-Q", ",".join(queues))
+    for queue in queues:
+        deployment.send("work", queue, countdown=13, queue=queue)
+    deployment.wait_for_count(30)
+    rungs = {name.rpartition(".")[2] for name in own_broker.channels() if "kombu.delay.t" in name}
+    assert rungs == {"0", "last"}
+
+
+def test_a_mover_does_not_apply_its_own_settings_to_another_queue_s_task(deployment):
+    options = {"dead_letter_queue": deployment.name("dead"), "message_expiration": 1}
+    deployment.configure(broker_transport_options=options)
+    due = time.time() + 13
+    deployment.send("work", "expires", countdown=13)
+    deployment.worker("-Q", deployment.name("other"), broker_transport_options={})
+    deployment.wait_for(lambda: time.time() > due + 3 and deployment.size() == 1)
+    deployment.worker()
+    deployment.wait_for(lambda: deployment.size(deployment.name("dead")) == 1)
+    assert deployment.ran("start") == []

@@ -25,6 +25,8 @@ jobs:
           - { python: "3.13", target: test-newest }
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0 # The upgrade tests run an earlier commit.
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
@@ -36,6 +38,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
       - uses: actions/setup-python@v6
         with:
           python-version: "3.13"

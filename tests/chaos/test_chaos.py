@@ -1,7 +1,8 @@
 from .run import run
 
 
-def test_a_short_chaos_run_loses_nothing(own_broker, tmp_path):
-    outcome = run(own_broker, tmp_path, tasks=800, faults=8, seed=1)
-    assert outcome.confirmed == 800
-    assert outcome.lost == []
+def test_a_short_chaos_run_loses_nothing_and_repeats_little(own_broker, tmp_path):
+    outcome = run(own_broker, tmp_path, tasks=1800, faults=6, seed=1)
+    assert outcome.confirmed == 1800
+    assert (outcome.lost, outcome.stranded) == ([], 0)
+    assert outcome.repeated <= outcome.allowed

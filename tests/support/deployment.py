@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 from celery import Celery
@@ -18,19 +19,28 @@ import kubemq_celery  # noqa: F401
 from . import tasks  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
+APP = "tests.support.worker_app"
 
 
-def wait_until(condition, timeout=60, describe=lambda: ""):
-    """Return the condition's first true value."""
-    deadline = time.monotonic() + timeout
+def wait_until(condition, timeout=60, describe=lambda: "", progress=lambda: None, pause=0.02):
+    """Return the condition's first true value. It fails if `progress` stands still too long."""
+    reached, deadline = progress(), time.monotonic() + timeout
     while not (value := condition()):
+        if (now := progress()) != reached:
+            reached, deadline = now, time.monotonic() + timeout
         assert time.monotonic() < deadline, f"still false after {timeout} s\n{describe()}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
+def after(seconds):
+    """Return a condition that time has passed."""
+    moment = time.monotonic() + seconds
+    return lambda: time.monotonic() > moment
+
+
 class Process:
-    """A ``celery`` command in a process group of its own."""
+    """A Python command in a process group of its own."""
 
     def __init__(self, name, arguments, folder, env):
         self.name = name
@@ -38,7 +48,7 @@ class Process:
         self._ready = folder / f"{name}.ready"
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-m", "celery", "-A", "tests.support.worker_app", *arguments],
+                [sys.executable, *arguments],
                 cwd=ROOT,
                 env={**env, "TEST_READY": str(self._ready)},
                 stdin=subprocess.DEVNULL,
@@ -68,6 +78,9 @@ class Process:
         self.popen.terminate()
         return self.wait()
 
+    def signal(self, number):
+        os.killpg(self.popen.pid, number)
+
     def kill(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.popen.pid, signal.SIGKILL)
@@ -93,6 +106,7 @@ class Deployment:
         self._numbers = itertools.count(1)
         self._ledger = folder / "ledger"
         self._ledger.touch()
+        self._entries, self._read_up_to = defaultdict(list), 0
 
     def name(self, name):
         return f"{self.prefix}{name}"
@@ -118,11 +132,24 @@ class Deployment:
     def celery(self, *arguments, name=None, **config):
         """Start a ``celery`` command. Keywords are settings for that process alone."""
         name = name or f"{arguments[0]}{next(self._numbers)}"
+        return self._python(name, "-m", "celery", "-A", APP, *arguments, **config)
+
+    def script(self, source, **config):
+        """Run Python that has the app as `app` and its tasks, and return what it printed."""
+        source = f"from {APP} import app\nfrom tests.support.tasks import *\n{source}"
+        process = self._python(f"script{next(self._numbers)}", "-c", source, **config)
+        assert process.wait() == 0, process.log
+        return process.log
+
+    def _python(self, name, *arguments, release=(), env=(), **config):
+        """`release` is the source folders of another release, to run instead of this one."""
         path = self.folder / f"{name}.config"
         path.write_bytes(pickle.dumps({**self.config, **config}))
-        env = {**os.environ, "TEST_CONFIG": str(path), "TEST_LEDGER": str(self._ledger)}
-        process = Process(name, arguments, self.folder, {**env, "C_FORCE_ROOT": "1"})
-        self.processes.append(process)
+        env = {**os.environ, **dict(env), "C_FORCE_ROOT": "1"}
+        env.update(TEST_CONFIG=str(path), TEST_LEDGER=str(self._ledger))
+        if release:
+            env["PYTHONPATH"] = os.pathsep.join(map(str, release))
+        self.processes.append(process := Process(name, arguments, self.folder, env))
         return process
 
     def run(self, *arguments, **config):
@@ -143,17 +170,22 @@ class Deployment:
 
     def entries(self, event="end"):
         """Return the ledger's entries of one kind, in the order they were written."""
-        lines = self._ledger.read_text().split("\n")[:-1]
-        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+        with self._ledger.open("rb") as ledger:
+            ledger.seek(self._read_up_to)
+            for line in itertools.takewhile(lambda line: line.endswith(b"\n"), ledger):
+                self._read_up_to += len(line)
+                entry = json.loads(line)
+                self._entries[entry["event"]].append(entry)
+        return self._entries[event].copy()
 
     def ran(self, event="end"):
         return [entry["key"] for entry in self.entries(event)]
 
     def wait_for(self, condition, timeout=60):
-        return wait_until(condition, timeout, self.logs)
+        return wait_until(condition, timeout, self.logs, lambda: self._ledger.stat().st_size)
 
     def wait_for_count(self, count, event="end", timeout=60):
-        self.wait_for(lambda: self._ledger.read_text().count(f'"{event}"') >= count, timeout)
+        self.wait_for(lambda: len(self.entries(event)) >= count, timeout)
         return self.entries(event)
 
     def size(self, queue=None):

@@ -1,0 +1,54 @@
+"""The guarantee, step by step: whichever call fails, in whichever way, every task is still run.
+
+A scene is first played with no fault, to learn its calls. It is then played again for each of those
+calls with each fault. The calls that the scene is about are also spoilt when they recur.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import pytest
+
+from pytest_kubemq import FakeKubeMQ
+from tests.support.interposer import FAULTS
+
+from .scenes import SCENES, taking
+from .trial import play
+
+#: Trials mostly wait, for a deadline or for a lease's grace.
+AT_ONCE = 6
+#: These go on in every scene, and are spoilt in the first.
+BACKGROUND = ("SendQueueMessage turn", "Take turn", "Peek queue", "Peek registry.checkpoint")
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(AT_ONCE, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.__name__)
+def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
+    machine, own_broker, processes, scene
+):
+    binary = None if isinstance(own_broker, FakeKubeMQ) else os.environ["KUBEMQ_SERVER_BIN"]
+    plain = processes.submit(play, binary, scene, (None, None)).result()
+    assert set(plain.finished.values()) == {1}
+    steps = [
+        (name, number)
+        for name, number in plain.steps
+        if number <= 1 + (name in SCENES[scene]) and (scene is taking or name not in BACKGROUND)
+    ]
+    cases = [(step, fault) for step in steps for fault in FAULTS]
+    struck = set()
+    for case, outcome in zip(
+        cases, processes.map(partial(play, binary, scene), cases), strict=True
+    ):
+        assert sorted(outcome.finished) == outcome.sent, case
+        assert max(outcome.finished.values()) <= 2, case
+        assert max(outcome.delivered.values()) <= 3, case
+        if case[0] in outcome.steps:
+            struck.add((case[0][0], case[1]))
+    assert struck >= {(name, fault) for name in SCENES[scene] for fault in FAULTS}

@@ -1,0 +1,200 @@
+"""A gRPC proxy on loopback that names each call of its clients, and can spoil one of them."""
+
+import contextlib
+import itertools
+import queue
+import re
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from kubemq.grpc import kubemq_pb2 as pb
+
+REFUSAL = "refusal"
+#: The call gets no answer. The server carries it out once the client has given up.
+HANG = "hang"
+LOST_REPLY = "lost reply"
+#: Before the call arrives, all of the client's streams end, and it never connects again.
+DEATH = "death"
+FAULTS = (REFUSAL, HANG, LOST_REPLY, DEATH)
+#: A request on a stream is never passed on, as if its sender had been suspended just before.
+FREEZE = "freeze"
+
+_REFUSED = "Error 130: refused on purpose"
+_REQUESTS = {
+    "SendQueueMessage": pb.QueueMessage,
+    "ReceiveQueueMessages": pb.ReceiveQueueMessagesRequest,
+    "SendEvent": pb.Event,
+    "SubscribeToEvents": pb.Subscribe,
+}
+_UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+
+
+def _role(channel):
+    own = re.match(r"kombu\.(registry\.checkpoint|\w+)", channel)
+    return own[1] if own else "queue"
+
+
+class Interposer(grpc.GenericRpcHandler):
+    """A step is a call's name and its number among the calls of that name since `arm`."""
+
+    def __init__(self, address):
+        self.steps = []
+        self.struck = threading.Event()
+        self.dead = False
+        self._target = self._fault = self._counts = None
+        self._lock = threading.Lock()
+        self._calls = set()
+        self._channel = grpc.insecure_channel(address, _UNLIMITED)
+        self._threads = ThreadPoolExecutor(1000)
+        self._server = grpc.server(self._threads, [self], options=_UNLIMITED)
+        self.url = f"kubemq://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+        self._server.stop(None).wait()
+        self._threads.shutdown()
+        self._channel.close()
+
+    def arm(self, step=None, fault=None):
+        self._target, self._fault, self._counts = step, fault, Counter()
+
+    def disarm(self):
+        self._counts = None
+
+    def kill(self):
+        with self._lock:
+            self.dead = True
+            calls = list(self._calls)
+        for call in calls:
+            call.cancel()
+
+    def service(self, details):
+        path = details.method
+        if path.endswith("QueuesDownstream"):
+            return grpc.stream_stream_rpc_method_handler(lambda *a: self._downstream(path, *a))
+        if path.endswith("SubscribeToEvents"):
+            return grpc.unary_stream_rpc_method_handler(lambda *a: self._subscribe(path, *a))
+        return grpc.unary_unary_rpc_method_handler(lambda *a: self._unary(path, *a))
+
+    def _fault_at(self, name):
+        with self._lock:
+            if (counts := self._counts) is None:
+                return None
+            counts[name] += 1
+            self.steps.append((name, counts[name]))
+            if self.steps[-1] != self._target:
+                return None
+        if self._fault == DEATH:
+            self.kill()
+        self.struck.set()
+        return self._fault
+
+    def _before(self, path, data, context):
+        name = path.rpartition("/")[2]
+        if name in _REQUESTS:
+            request = _REQUESTS[name].FromString(data)
+            if name == "ReceiveQueueMessages":
+                name = "Peek" if request.IsPeak else "Take"
+            name += f" {_role(request.Channel)}"
+        fault = self._fault_at(name)
+        if fault == REFUSAL:
+            context.abort(grpc.StatusCode.INTERNAL, _REFUSED)
+        if fault == HANG:
+            _ended(context).wait()
+        return fault
+
+    @contextlib.contextmanager
+    def _upstream(self, start, context, linked=True):
+        with self._lock:
+            if self.dead:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "the process is dead")
+            self._calls.add(call := start())
+        try:
+            if linked and not context.add_callback(call.cancel):
+                call.cancel()
+            yield call
+        except (grpc.RpcError, grpc.FutureCancelledError):
+            call.cancel()  # The error may be of the client's side.
+            cut = call.code() is grpc.StatusCode.CANCELLED
+            context.abort(grpc.StatusCode.UNAVAILABLE if cut else call.code(), call.details())
+        finally:
+            call.cancel()
+            with self._lock:
+                self._calls.discard(call)
+
+    def _unary(self, path, data, context):
+        fault = self._before(path, data, context)
+        method = self._channel.unary_unary(path)
+        with self._upstream(lambda: method.future(data), context, fault != HANG) as call:
+            reply = call.result()
+        if fault == LOST_REPLY:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+        return reply
+
+    def _subscribe(self, path, data, context):
+        fault = self._before(path, data, context)
+        with self._upstream(lambda: self._channel.unary_stream(path)(data), context) as call:
+            for event in call:
+                if fault == LOST_REPLY:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+                yield event
+
+    def _downstream(self, path, requests, context):
+        """Requests go on one at a time, each followed by a barrier if it has no reply."""
+        outbox, roles = queue.SimpleQueue(), {}
+        method = self._channel.stream_stream(
+            path,
+            pb.QueuesDownstreamRequest.SerializeToString,
+            pb.QueuesDownstreamResponse.FromString,
+        )
+        with contextlib.ExitStack() as stack:
+            stack.callback(outbox.put, None)
+            start = lambda: method(iter(outbox.get, None))  # noqa: E731
+            call = stack.enter_context(self._upstream(start, context, linked=False))
+            for request in map(pb.QueuesDownstreamRequest.FromString, requests):
+                kind = pb.QueuesDownstreamRequestType.Name(request.RequestTypeData)
+                role = roles.get(request.RefTransactionId) or _role(request.Channel)
+                fault = self._fault_at(f"{kind} {role}")
+                if fault == REFUSAL:
+                    yield _refusal(request)
+                    continue
+                if fault in (HANG, FREEZE):
+                    _ended(context).wait()
+                if fault == FREEZE:
+                    return
+                replies = _exchange(call, outbox, request)
+                if fault == LOST_REPLY:
+                    context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+                for reply in replies:
+                    roles.setdefault(reply.TransactionId, role)
+                    yield reply.SerializeToString()
+
+
+def _exchange(call, outbox, request):
+    outbox.put(request)
+    if request.RequestTypeData in (pb.Get, pb.ActiveOffsets):
+        return list(itertools.islice(call, 1))
+    outbox.put(pb.QueuesDownstreamRequest(RequestID="barrier", RequestTypeData=pb.ActiveOffsets))
+    return list(itertools.takewhile(lambda reply: reply.RefRequestId != "barrier", call))
+
+
+def _refusal(request):
+    return pb.QueuesDownstreamResponse(
+        RefRequestId=request.RequestID,
+        RequestTypeData=request.RequestTypeData,
+        IsError=True,
+        Error=_REFUSED,
+    ).SerializeToString()
+
+
+def _ended(context):
+    ended = threading.Event()
+    if not context.add_callback(ended.set):
+        ended.set()
+    return ended

@@ -1,0 +1,149 @@
+"""Returning a dead worker's tasks, and never a live one's."""
+
+import signal
+import socket
+from collections import Counter
+
+import pytest
+
+from kubemq_celery._commands.census import count
+from kubemq_celery._commands.connecting import connect
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.settings import Settings
+
+
+@pytest.fixture
+def gate(deployment, tmp_path):
+    deployment.configure(task_acks_late=True)
+    return tmp_path / "gate"
+
+
+def holding(deployment, tasks, *arguments, **options):
+    """Start a worker, and return it once it has that many tasks in its journal."""
+    worker = deployment.worker(*arguments, **options)
+    server = connect(deployment.app)
+    deployment.wait_for(lambda: count(server, [deployment.queue])[0].held == tasks)
+    return worker
+
+
+def test_a_short_retention_in_one_worker_does_not_end_another_s_lease(deployment, gate):
+    deployment.send("work", "long", 0, str(gate))
+    holding(deployment, 1)
+    deployment.worker(broker_transport_options={"server_retention": 2})
+    # Long enough for the lease to look unrenewed, and to be found alive, and then for a recovery.
+    deployment.send("work", "later", countdown=10)
+    deployment.wait_for_count(1)
+    assert deployment.ran("start") == ["long", "later"]
+
+
+def test_large_tasks_return_though_no_reply_could_hold_them_all(deployment, gate):
+    deployment.configure(broker_transport_options={"max_receive_size": 4 * 2**20})
+    for key in range(8):
+        deployment.send("work", key, 0, str(gate), headers={"padding": "x" * 10**6})
+    holding(deployment, 8).kill()
+    gate.touch()
+    deployment.worker()
+    assert sorted(entry["key"] for entry in deployment.wait_for_count(8)) == list(range(8))
+
+
+def test_an_entry_that_cannot_be_resent_is_reported_and_holds_up_no_other(deployment, gate):
+    ids = [
+        deployment.send("work", key, 0, str(gate), headers={"padding": "x" * size}).id
+        for key, size in enumerate([1, 1, 10**5, 1, 1, 1])
+    ]
+    holding(deployment, 6).kill()
+    gate.touch()
+    limited = deployment.worker(broker_transport_options={"max_send_size": 50_000})
+    deployment.wait_for_count(5)
+    deployment.send("work", "after another try", countdown=12)
+    deployment.wait_for_count(6)
+    assert limited.stop() == 0
+    assert limited.log.count(f"message '{ids[2]}' stays on") == 1
+    deployment.worker()
+    deployment.wait_for_count(7)
+    assert Counter(deployment.ran()) == Counter([*range(6), "after another try"])
+
+
+def test_a_journal_of_several_pages_is_returned_without_what_was_settled(deployment, gate):
+    for key in range(700):
+        deployment.send("work", key, 0, None if key < 100 else str(gate))
+    victim = deployment.worker(worker_prefetch_multiplier=400)
+    deployment.wait_for(lambda: len(deployment.ran("start")) == 102 and deployment.size() == 0)
+    deployment.app.control.ping(limit=1, timeout=30)
+    victim.kill()
+    gate.touch()
+    successor = deployment.worker()
+    deployment.wait_for(lambda: len(set(deployment.ran())) == 700)
+    assert successor.stop() == 0
+    # The notes of the last few may not have been written yet.
+    assert {key for key, runs in Counter(deployment.ran()).items() if runs > 1} <= {*range(50, 100)}
+
+
+def test_the_tasks_of_three_hundred_queues_return_once_each(deployment, gate):
+    queues = [deployment.name(f"q{number}") for number in range(300)]
+    for queue in queues:
+        deployment.send("work", queue, 0, str(gate), queue=queue)
+    victim = deployment.worker("-Q", ",".join(queues), worker_prefetch_multiplier=150)
+    inspect = deployment.app.control.inspect(limit=1, timeout=30)
+    deployment.wait_for(lambda: len(inspect.reserved()[victim.name]) == 298)
+    bystander = deployment.worker()
+    victim.kill()
+    gate.touch()
+    deployment.wait_for(lambda: "Returned" in bystander.log)
+    deployment.send("work", "meanwhile")
+    deployment.wait_for_count(1)
+    deployment.worker("-Q", ",".join(queues))
+    deployment.wait_for_count(301)
+    assert sorted(deployment.ran()) == sorted(["meanwhile", *queues])
+
+
+def test_tasks_return_when_a_crashed_server_comes_back_under_another_name(
+    deployment, own_broker, gate, monkeypatch
+):
+    for key in range(4):
+        deployment.send("work", key, 0, str(gate))
+    victim = holding(deployment, 4)
+    if hasattr(own_broker, "advance"):
+        monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
+    else:
+        own_broker.stop(kill=True)
+        (folder,) = (path.parent for path in own_broker.store.glob("*/clients.dat"))
+        folder.rename(own_broker.store / "elsewhere")
+        monkeypatch.setenv("HOST", "elsewhere")
+    victim.signal(signal.SIGSTOP)
+    own_broker.restart(kill=True)
+    victim.kill()
+    gate.touch()
+    deployment.worker()
+    assert connect(deployment.app).client.ping().host == "elsewhere"
+    assert sorted(entry["key"] for entry in deployment.wait_for_count(4)) == list(range(4))
+
+
+@pytest.mark.kubemq(only="fake")
+@pytest.mark.parametrize("host", [socket.gethostname(), "other"], ids=["same", "other"])
+def test_a_live_task_is_left_alone_when_another_node_answers(deployment, kubemq_broker, gate, host):
+    deployment.send("work", "long", 0, str(gate))
+    holding(deployment, 1)
+    kubemq_broker._service.host = host
+    kubemq_broker._service._started += 100
+    deployment.worker()
+    deployment.send("work", "later", countdown=10)
+    deployment.wait_for_count(1)
+    assert deployment.ran("start") == ["long", "later"]
+
+
+def test_a_process_replays_the_registry_only_from_the_last_checkpoint(deployment, own_broker):
+    client = Client(Settings.read(deployment.url, {}))
+    client.publish(Message("kombu.registry", b"each replay warns of this"), store=True)
+    for _ in range(6000):
+        client.publish(Message("kombu.registry", b"", metadata="kubemq-celery-probe"), store=True)
+    first = deployment.worker()
+    deployment.send("work", "first")
+    deployment.wait_for_count(1)
+    deployment.wait_for(lambda: client.watch("kombu.registry.checkpoint", 1).result())
+    assert first.stop() == 0
+    second = deployment.worker()
+    deployment.send("work", "second", exchange=deployment.queue, routing_key=deployment.queue)
+    deployment.wait_for_count(2)
+    assert ["foreign event" in each.log for each in (first, second)] == [True, False]
