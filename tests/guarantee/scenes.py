@@ -93,12 +93,8 @@ def recovering(trial):
     dead.release()
     trial.consume("other")
     trial.arm()
-    trial.drain_until(lambda: not trial.stored("kombu.journal", "kombu.lease." + lease_of(trial)))
-
-
-def lease_of(trial):
-    (journal,) = (name for name in trial.broker.channels() if name.startswith("kombu.journal"))
-    return journal.rpartition(".")[2]
+    trial.drain_until(lambda: not trial.leases())
+    trial.drain_until(after(0.2))
 
 
 #: Each scene, with calls that it must be seen to make.

@@ -1,7 +1,7 @@
 """The guarantee, step by step: whichever call fails, in whichever way, every task is still run.
 
 A scene is first played with no fault, to learn its calls. It is then played again for each of those
-calls with each fault. The calls that the scene is about are also spoilt when they recur.
+calls with each fault. The slow run also spoils a call when it recurs.
 """
 
 import multiprocessing
@@ -29,9 +29,10 @@ def processes():
         yield pool
 
 
+@pytest.mark.parametrize("occurrence", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.__name__)
 def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
-    machine, own_broker, processes, scene
+    machine, own_broker, processes, scene, occurrence
 ):
     binary = None if isinstance(own_broker, FakeKubeMQ) else os.environ["KUBEMQ_SERVER_BIN"]
     plain = processes.submit(play, binary, scene, (None, None)).result()
@@ -39,7 +40,7 @@ def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
     steps = [
         (name, number)
         for name, number in plain.steps
-        if number <= 1 + (name in SCENES[scene]) and (scene is taking or name not in BACKGROUND)
+        if number == occurrence and (scene is taking or name not in BACKGROUND)
     ]
     cases = [(step, fault) for step in steps for fault in FAULTS]
     struck = set()
@@ -51,4 +52,5 @@ def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
         assert max(outcome.delivered.values()) <= 3, case
         if case[0] in outcome.steps:
             struck.add((case[0][0], case[1]))
-    assert struck >= {(name, fault) for name in SCENES[scene] for fault in FAULTS}
+    if occurrence == 1:
+        assert struck >= {(name, fault) for name in SCENES[scene] for fault in FAULTS}

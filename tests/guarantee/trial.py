@@ -15,11 +15,12 @@ from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.client import Client
 from pytest_kubemq import FakeKubeMQ, KubeMQProcess
 from tests.support.deployment import wait_until
-from tests.support.interposer import Interposer
+from tests.support.interposer import HANG, Interposer
 
 QUEUE, DEAD = "tasks", "dead"
 #: A short deadline, so that a hang is over soon.
-OPTIONS = {"connection_timeout": 2, "dead_letter_queue": DEAD}
+HANG_OPTIONS = {"connection_timeout": 2}
+OPTIONS = {"dead_letter_queue": DEAD, "max_retries": 0}
 
 
 class Outcome(NamedTuple):
@@ -51,7 +52,8 @@ class Trial:
     def run(self, scene):
         with self._stack:
             self.proxy = self._stack.enter_context(Interposer(self.broker.address))
-            self.victim = Connection(self.proxy.url, transport_options=OPTIONS | {"max_retries": 0})
+            options = OPTIONS | (HANG_OPTIONS if self._fault == HANG else {})
+            self.victim = Connection(self.proxy.url, transport_options=options)
             with contextlib.suppress(KubeMQError, OperationalError):
                 try:
                     scene(self)
@@ -103,6 +105,9 @@ class Trial:
         names = [name for name in self.broker.channels() if name.startswith(kinds)]
         return sum(depth.waiting for depth in self._client.depths(names).values())
 
+    def leases(self):
+        return {each.subject for each in registry_of(self._client).all("lease")}
+
     def describe(self):
         return f"{self._fault} at {self._step}: {self.finished}\n{self.broker._report()}"
 
@@ -117,10 +122,9 @@ class Trial:
                 while True:
                     rescuer.drain_events(timeout=0.1)
             own = rescuer.default_channel._receiving.lease_id
-            leases = {each.subject for each in registry_of(self._client).all("lease")}
             return (
                 self.finished.keys() >= set(self.sent)
-                and leases <= {own}
+                and self.leases() <= {own}
                 and not self.stored("kombu.delay", "kombu.journal", QUEUE, DEAD)
             )
 
