@@ -9,19 +9,31 @@ import functools
 import os
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 from kubemq.grpc.kubemq_pb2_grpc import kubemqStub
 
 from . import _wire
-from .errors import ConfigurationError, ConnectionFailed, KubeMQError, TimedOut, as_connection_error
+from .errors import (
+    AuthenticationFailed,
+    ConfigurationError,
+    ConnectionFailed,
+    KubeMQError,
+    TimedOut,
+    as_connection_error,
+)
 from .messages import Limits
 from .names import client_id
 from .settings import Settings
+from .signals import uninterrupted
 from .threads import Background
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _TICK = 0.5
 
@@ -39,11 +51,28 @@ def link_to(settings: Settings) -> "Link":
     return _links.get(key) or _links.setdefault(key, Link(settings))
 
 
+def redialling(read: Callable[P, T]) -> Callable[P, T]:
+    """Repeat a call that changes nothing, once, if it finds that the connection was dropped."""
+
+    @functools.wraps(read)
+    def read_or_redial(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return read(*args, **kwargs)
+        except (AuthenticationFailed, TimedOut):
+            raise
+        except ConnectionFailed:
+            return read(*args, **kwargs)
+
+    return read_or_redial
+
+
 class Stream:
     """A long call, which the link cancels if the server stops answering."""
 
-    def __init__(self, link: "Link", call: Any) -> None:
+    def __init__(self, link: "Link", call: Any, channel: str = "") -> None:
         self.link = link
+        #: What it last asked about, to name in an error.
+        self.channel = channel
         self.call = call
         self.closed = False
         #: Seconds left for an awaited reply. The link counts them down while the process runs,
@@ -52,6 +81,7 @@ class Stream:
         self.reason: KubeMQError | None = None
         link.watch(self)
 
+    @uninterrupted()
     def close(self, reason: KubeMQError | None = None) -> None:
         """End the call. Any thread may do so."""
         if self.link.pid != os.getpid():
@@ -66,7 +96,7 @@ class Stream:
         self.link.forget(self)
         if self.reason is None:
             self.reason = (
-                self.link.translate(error)
+                self.link.translate(error, self.channel)
                 if isinstance(error, grpc.RpcError)
                 else ConnectionFailed(f"KubeMQ at {self.link.settings.address} ended the stream")
             )
@@ -74,13 +104,13 @@ class Stream:
 
 
 class Link:
+    @uninterrupted()
     def __init__(self, settings: Settings) -> None:
         _adapt_to_green_threads()
         self.settings = settings
         self.pid = os.getpid()
         self.queues_id = client_id(settings.client_id_prefix, "queues")
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
-        self.metadata = (("authorization", settings.auth_token),) if settings.auth_token else None
         self.limits: Limits | None = None
         self.lacks_queues_info = False
         #: The server's clock less our monotonic one, as of its last stamp on a send.
@@ -96,12 +126,18 @@ class Link:
         self._streams: set[Stream] = set()
         self._keepalive: Background | None = None
 
+    @property
+    def metadata(self) -> tuple[tuple[str, str]] | None:
+        return (("authorization", self.settings.token()),) if self.settings.has_token else None
+
+    @uninterrupted()
     def call(self, method: Any, request: Any, timeout: float) -> Any:
         try:
             return method(request, timeout=timeout, metadata=self.metadata)
         except grpc.RpcError as error:
-            raise self.translate(error) from None
+            raise self.translate(error, getattr(request, "Channel", "")) from None
 
+    @uninterrupted()
     def attempt(self, method: Any, request: Any, timeout: float) -> Any:
         """Like `call`, but running out of time is no fault, and returns None."""
         try:
@@ -110,10 +146,10 @@ class Link:
         except grpc.RpcError as error:
             if error.code() in _wire.OUT_OF_TIME:
                 return None
-            raise self.translate(error) from None
+            raise self.translate(error, getattr(request, "Channel", "")) from None
 
-    def translate(self, error: grpc.RpcError) -> KubeMQError:
-        translated = _wire.status_error(error, self.settings)
+    def translate(self, error: grpc.RpcError, channel: str = "") -> KubeMQError:
+        translated = _wire.status_error(error, self.settings, channel)
         # With streams open, one slow call is too little to give up on: the watch decides.
         in_doubt = isinstance(translated, TimedOut) and self._streams
         if isinstance(translated, ConnectionFailed) and not in_doubt:
@@ -191,6 +227,7 @@ def _dial(settings: Settings) -> grpc.Channel:
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),
         ("grpc.enable_channelz", 0),
+        ("grpc.http_proxy", settings.proxy) if settings.proxy else ("grpc.enable_http_proxy", 0),
     ]
     if not settings.tls_enabled:
         return grpc.insecure_channel(settings.address, options)

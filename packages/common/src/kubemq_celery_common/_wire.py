@@ -16,6 +16,12 @@ _TRANSIENT = re.compile(r"Error (302|402|405|409)|connection closed|timeout$|con
 _DENIED = re.compile(r"Error (41[2-5]|421)")
 _TLS = re.compile(r"ssl|tls|certificate|peer name|hostname verification", re.IGNORECASE)
 
+_LIMITS = {
+    "too many channels": "the server has reached STORE_MAX_QUEUES",
+    "too many subscriptions": "the server has reached STORE_MAX_SUBSCRIBERS",
+    "Error 121": "the server may be at STORE_MAX_QUEUES or STORE_MAX_SUBSCRIBERS, or out of files",
+}
+
 #: The server resets a call if its copy of the deadline passes first.
 OUT_OF_TIME = (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
 
@@ -71,17 +77,24 @@ def reply_error(action: str, text: str) -> KubeMQError:
     if _TRANSIENT.search(text):
         return ConnectionFailed(f"KubeMQ could not {action}: {text}")
     kind = AuthenticationFailed if _DENIED.search(text) else Refused
-    return kind(f"KubeMQ refused to {action}: {text}")
+    return kind(f"KubeMQ refused to {action}: {text}{_limit_behind(text)}")
 
 
-def status_error(error: grpc.RpcError, settings: Settings) -> KubeMQError:
+def _limit_behind(text: str) -> str:
+    return next((f" ({cause})" for sign, cause in _LIMITS.items() if sign in text), "")
+
+
+def status_error(error: grpc.RpcError, settings: Settings, channel: str) -> KubeMQError:
     """Translate a failed call."""
     code, text = error.code(), error.details() or ""
     server = f"KubeMQ at {settings.address}"
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-        if not settings.auth_token:
+        if token := settings.token():
+            text = text.replace(token, "**")
+        if channel and code is grpc.StatusCode.PERMISSION_DENIED:
+            return AuthenticationFailed(f"{server} does not allow the channel {channel!r}: {text}")
+        if not token:
             return AuthenticationFailed(f"{server} requires a token (auth_token): {text}")
-        text = text.replace(settings.auth_token, "**")
         return AuthenticationFailed(f"{server} rejected the token: {text}")
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return Unsupported(f"{server} does not support the call: {text}")
@@ -89,8 +102,8 @@ def status_error(error: grpc.RpcError, settings: Settings) -> KubeMQError:
         return TooLarge(f"Too large for {server}, max_send_size or max_receive_size: {text}")
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return TimedOut(f"{server} did not answer in time")
-    if text.startswith("Error "):
-        return reply_error("serve a call", text)
+    if text.startswith("Error ") or _limit_behind(text):
+        return reply_error(f"serve {channel!r}" if channel else "serve a call", text)
     if settings.tls_enabled and _TLS.search(text):
         return AuthenticationFailed(f"TLS with {server} failed; check the certificates: {text}")
     if "failed to connect" in text and "refused" not in text:

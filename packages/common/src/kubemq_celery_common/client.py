@@ -8,7 +8,7 @@ from typing import Any
 from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire, events, unary
-from ._link import Link, link_to
+from ._link import Link, link_to, redialling
 from .downstream import Downstream
 from .errors import ConnectionFailed, KubeMQError, TooLarge
 from .messages import Depth, Limits, Message, ServerInfo
@@ -54,9 +54,15 @@ class Client:
         link.clock_offset = result.SentAt / 1e9 - time.monotonic()
 
     def now(self) -> float:
-        """Return the time by the server's clock, which stamps messages. Before a send, ours."""
-        offset = link_to(self.settings).clock_offset
-        return time.time() if offset is None else time.monotonic() + offset
+        """Return the time by the server's clock, which stamps messages."""
+        link = link_to(self.settings)
+        if link.clock_offset is None:
+            reply = link.call(link.stub.Ping, pb.Empty(), self.settings.connection_timeout)
+            # Both parts are cut to whole seconds. Within that margin, our own clock is as good.
+            earliest = reply.ServerStartTime + reply.ServerUpTimeSeconds
+            now = min(max(time.time(), earliest), earliest + 2) if earliest else time.time()
+            link.clock_offset = now - time.monotonic()
+        return time.monotonic() + link.clock_offset
 
     def send_batch(self, messages: Iterable[Message]) -> None:
         """Store messages in order. If this raises, some of them may have been stored.
@@ -86,6 +92,7 @@ class Client:
                 return
         self.send(message)
 
+    @redialling
     def peek(self, channel: str, count: int = 1, wait: int = 1) -> list[Message]:
         """Return the oldest `count` messages and leave them. With fewer, it takes all of `wait`.
 
@@ -98,6 +105,7 @@ class Client:
             channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
+    @redialling
     def glance(self, channel: str, count: int, seconds: float) -> list[Message]:
         """Peek at `count` messages, but give up with none after `seconds`, which is under 1.
 
@@ -189,6 +197,7 @@ class Client:
         found = self.candidates(channels).items()
         return {name: each[0] if each else Depth(0, 0) for name, each in found if len(each) < 2}
 
+    @redialling
     def candidates(self, channels: Sequence[str]) -> dict[str, list[Depth]]:
         """Return the depths that may be each channel's, leaving out those that cannot be asked.
 

@@ -14,6 +14,7 @@ from . import _wire
 from ._link import Link, Stream
 from .errors import KubeMQError, TimedOut
 from .messages import Message, Transaction
+from .signals import uninterrupted
 
 __all__ = ["Downstream"]
 
@@ -35,6 +36,7 @@ class Downstream:
     Closing the stream returns whatever it still holds to the head of its channel.
     """
 
+    @uninterrupted()
     def __init__(self, link: Link, lifetime: float | None) -> None:
         self._link = link
         self._ends = time.monotonic() + (lifetime or math.inf)
@@ -62,7 +64,7 @@ class Downstream:
     def get(self, channel: str, count: int = 1, wait: float = 1.0) -> Transaction:
         """Take `count` messages. With fewer there, this takes all of `wait`, and at least 1 s."""
         sent = self._send(pb.Get, Channel=channel, MaxItems=count, WaitTimeout=int(wait * 1000))
-        self._held = count
+        self._held, self._stream.channel = count, channel
         reply = self._reply_to(sent, wait)
         if reply.IsError:
             raise _wire.reply_error(f"read from {channel!r}", reply.Error)
@@ -115,6 +117,7 @@ class Downstream:
         )
         return request_id
 
+    @uninterrupted()
     def _reply_to(self, request_id: str, wait: float) -> Any:
         stream = self._stream
         stream.patience = wait + self._link.settings.connection_timeout + self._held * _PER_MESSAGE

@@ -14,6 +14,7 @@ from ._link import Link, Stream
 from .errors import ConnectionFailed, KubeMQError, Refused, as_connection_error
 from .messages import Message
 from .names import client_id
+from .signals import uninterrupted
 from .threads import Background
 
 __all__ = ["Subscription"]
@@ -63,6 +64,7 @@ class Subscription:
     Callbacks must be quick: the server drops the events of a subscriber that falls behind.
     """
 
+    @uninterrupted()
     def __init__(
         self,
         link: Link,
@@ -92,7 +94,9 @@ class Subscription:
             request.EventsStoreTypeData = _STARTS.get(start, pb.Subscribe.StartAtSequence)
             request.EventsStoreTypeValue = start
         self.client_id: str = request.ClientID
-        self._stream = Stream(link, link.stub.SubscribeToEvents(request, metadata=link.metadata))
+        self._stream = Stream(
+            link, link.stub.SubscribeToEvents(request, metadata=link.metadata), channel
+        )
         self._thread = Background("events", self._read, self._end)
         self._thread.start()
 

@@ -4,10 +4,11 @@ import difflib
 import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from . import values
-from .errors import ConfigurationError, warn_once
+from .errors import AuthenticationFailed, ConfigurationError, warn_once
 from .url import format_address, parse_url
 
 __all__ = ["SERVER_MAX_SIZE", "Settings", "option"]
@@ -38,7 +39,12 @@ class Settings:
 
     host: str
     port: int
-    auth_token: str = option("", values.text, secret=True)
+    auth_token: str | Callable[[], str] = field(
+        default="", repr=False, metadata={"read": values.text_or_callable}
+    )
+    auth_token_file: str = option("", values.file)
+    #: gRPC would otherwise take one from http_proxy, which is there for the tasks' own calls.
+    proxy: str = option("", values.text, secret=True)
     client_id_prefix: str = option("celery", values.text)
     connection_timeout: float = option(10.0, values.positive_seconds)
     max_send_size: int = option(SERVER_MAX_SIZE, values.positive_count)
@@ -99,8 +105,29 @@ class Settings:
     def __post_init__(self) -> None:
         if bool(self.tls_cert_file) != bool(self.tls_key_file):
             raise ConfigurationError("tls_cert_file and tls_key_file must be given together")
-        if not (self.auth_token.isascii() and self.auth_token.isprintable()):
+        if self.auth_token and self.auth_token_file:
+            raise ConfigurationError("Give a token or auth_token_file, but not both")
+        if self.proxy and not self.proxy.lower().startswith("http://"):
+            raise ConfigurationError("The KubeMQ option 'proxy' must be an http:// URL")
+        if isinstance(self.auth_token, str) and self.auth_token:
+            self.token()
+
+    @property
+    def has_token(self) -> bool:
+        return bool(self.auth_token or self.auth_token_file)
+
+    def token(self) -> str:
+        """Return the token as it is now, so that one from a file or a function can be rotated."""
+        if self.auth_token_file:
+            try:
+                token = Path(self.auth_token_file).read_text()
+            except OSError as error:
+                raise AuthenticationFailed(f"Cannot read auth_token_file: {error}") from None
+        else:
+            token = self.auth_token() if callable(self.auth_token) else self.auth_token
+        if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
             raise ConfigurationError("The token (auth_token) must be printable ASCII")
+        return token.strip()
 
     @property
     def address(self) -> str:
@@ -108,7 +135,7 @@ class Settings:
 
     def masked_url(self, mask: str = "**") -> str:
         scheme = "kubemq+tls" if self.tls_enabled else "kubemq"
-        return f"{scheme}://{f':{mask}@' if self.auth_token else ''}{self.address}"
+        return f"{scheme}://{f':{mask}@' if self.has_token else ''}{self.address}"
 
     def for_connection(self) -> "Settings":
         """Return these settings without a subclass's. Equal ones share a connection."""

@@ -11,6 +11,7 @@ from . import _wire
 from ._link import Link, Stream
 from .errors import TimedOut
 from .messages import Message
+from .signals import uninterrupted
 
 __all__ = ["Pending"]
 
@@ -37,10 +38,11 @@ class Pending:
     `on_done` is called on a thread of gRPC's, so it must only wake whoever wants the result.
     """
 
+    @uninterrupted()
     def __init__(self, link: Link, asked: Any, timeout: float, on_done: Callable[[], None]) -> None:
         self._channel, self._peek = asked.Channel, asked.IsPeak
         call = link.stub.ReceiveQueueMessages.future(asked, timeout, link.metadata)
-        self._stream = Stream(link, call)
+        self._stream = Stream(link, call, self._channel)
         self._done = done = threading.Event()
 
         def finish(call: object) -> None:

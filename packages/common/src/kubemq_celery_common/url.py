@@ -11,7 +11,13 @@ __all__ = ["DEFAULT_PORT", "format_address"]
 DEFAULT_PORT = 50000
 
 # Kombu and Celery cut the scheme at "+" and pass on what follows it.
-_USES_TLS = {"kubemq": False, "kubemq+tls": True, "tls": True}
+_USES_TLS = {
+    "kubemq": False,
+    "kubemq+tls": True,
+    "tls": True,
+    "kubemq+async": False,
+    "async": False,
+}
 
 
 class Url(NamedTuple):

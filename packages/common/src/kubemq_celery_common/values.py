@@ -5,6 +5,7 @@ Each returns a clean value or raises ValueError with what it expected.
 
 import math
 import os
+from collections.abc import Callable
 from datetime import timedelta
 
 __all__ = ["count", "flag", "positive_count", "positive_seconds", "seconds", "text"]
@@ -19,6 +20,12 @@ def text(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError("text")
     return value.strip()
+
+
+def text_or_callable(value: object) -> str | Callable[[], str]:
+    if not (callable(value) or isinstance(value, str)):
+        raise ValueError("text, or a function that returns it")
+    return value if callable(value) else value.strip()
 
 
 def flag(value: object) -> bool:

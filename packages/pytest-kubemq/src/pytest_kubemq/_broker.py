@@ -113,6 +113,7 @@ class Broker(abc.ABC):
     def _call(self, method: str, request: bytes) -> bytes:
         # A pool of its own keeps failed attempts from putting the test's clients into backoff.
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+        options.append(("grpc.enable_http_proxy", 0))
         if authority := self._settings.tls_ca_file or self._settings.tls_cert_file:
             credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes())
             channel = grpc.secure_channel(self.address, credentials, options)

@@ -14,6 +14,7 @@ _LICENCE_VARIABLES = ("KUBEMQ_LICENSE_KEY", "KUBEMQ_LICENSE_DATA", "KUBEMQ_TOKEN
 _LICENCE_FILE_VARIABLE = "KUBEMQ_LICENSE_FILE"
 _LICENCE_FILE_INSIDE = "/kubemq-license"
 _START_TIMEOUT = 60.0
+_LOG_LINES = 20
 
 
 class KubeMQContainer(Broker):
@@ -76,6 +77,12 @@ class KubeMQContainer(Broker):
             host = container.get_container_host_ip()
             self._address = f"{host}:{container.get_exposed_port(DEFAULT_PORT)}"
             self._await_ping(_START_TIMEOUT, self._check_running)
+        except (BrokerError, DockerException, OSError) as error:
+            try:
+                log = container.get_wrapped_container().logs(tail=_LOG_LINES)
+            finally:
+                self.stop()
+            raise BrokerError(f"{error}\n{log.decode(errors='replace')}") from None
         except BaseException:
             self.stop()
             raise
@@ -99,5 +106,4 @@ class KubeMQContainer(Broker):
         container = self._container.get_wrapped_container()
         container.reload()
         if container.status in ("exited", "dead"):
-            log = container.logs(tail=10).decode("utf-8", "replace")
-            raise BrokerError(f"{self._image} exited before it answered Ping\n{log}")
+            raise BrokerError(f"{self._image} exited before it answered Ping")

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from amqp.protocol import queue_declare_ok_t
+from kombu.exceptions import ChannelError
 from kombu.transport import base, virtual
 from kombu.utils.uuid import uuid
 
 from kubemq_celery_common import ConnectionFailed, Refused
+from kubemq_celery_common.errors import as_connection_error
 from kubemq_celery_common.messages import Message
 
 from ._consume.deliveries import Delivery
@@ -76,6 +78,10 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     def queue_declare(self, queue: str = "", passive: bool = False, **kwargs: Any) -> Any:
         """Only a passive declaration reports the size, which costs the server a scan."""
         queue = queue or f"amq.gen-{uuid()}"
+        if passive and not self._exchanges.exists(queue):
+            raise ChannelError(
+                f"NOT_FOUND - no queue {queue!r}", (50, 10), "Channel.queue_declare", "404"
+            )
         if passive:
             return queue_declare_ok_t(queue, self._size(queue), 0)
         temporary = bool(kwargs.get("auto_delete") or kwargs.get("exclusive"))
@@ -183,11 +189,14 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     ) -> str:
         consumer_tag = consumer_tag or uuid()
         records = self._exchanges.records_of(queue)
-        for record in records:
-            self._queues.registry.keep(record)
-        if queue not in self._listeners or records:
-            spec = self._exchanges.spec(queue)
-            self._receiver(spec, no_ack).consume(spec, acks=not no_ack)
+        try:
+            for record in records:
+                self._queues.registry.keep(record)
+            if queue not in self._listeners or records:
+                spec = self._exchanges.spec(queue)
+                self._receiver(spec, no_ack).consume(spec, acks=not no_ack)
+        except Refused as error:
+            raise as_connection_error(error) from error  # A worker outlives that, and tries again.
         self._by_tag[consumer_tag] = _Consumer(queue, no_ack, callback, records)
         self._transport._doorbell.ring()
         return consumer_tag

@@ -89,7 +89,7 @@ class Transport(virtual.Transport):  # type: ignore[misc]
 
     def as_uri(self, uri: str, include_password: bool = False, mask: str = "**") -> str:
         # Kombu's version cannot write an IPv6 address, nor the fields left by a failover.
-        token = quote(self._settings.auth_token, safe="")
+        token = quote(self._settings.token() if include_password else "", safe="")
         return self._settings.masked_url(token if include_password else mask)
 
     def establish_connection(self) -> "Transport":

@@ -7,11 +7,14 @@ from celery.app.backends import BACKEND_ALIASES
 
 from kubemq_celery_common.names import SCHEME_SPELLINGS
 
+from . import patches
+
 
 def register() -> None:
     BACKEND_ALIASES.update(
         dict.fromkeys(SCHEME_SPELLINGS, "kubemq_celery.backend:KubeMQResultBackend")
     )
+    patches.keep_grpc_files_in_children()
     signals.worker_init.connect(_on_worker_init)
 
 

@@ -1,15 +1,25 @@
 """What a Celery worker needs on top of the Kombu transport."""
 
-import threading
+import logging
+import time
 from typing import Any
 
 from celery import bootsteps
-from celery.worker.consumer import Connection, Gossip, Mingle
+from celery.worker import state
+from celery.worker.consumer import Connection
+
+from . import patches
+
+logger = logging.getLogger(__name__)
+
+#: A connection that lasts less than this has failed at once.
+_BRIEF = 5.0
+#: Celery's own steps for a broker that cannot be reached.
+_PAUSE_STEP, _LONGEST_PAUSE = 2, 32
 
 
 def install(app: Any) -> None:
-    Mingle.compatible_transports.add("kubemq")
-    Gossip.compatible_transports.add("kubemq")
+    patches.allow_mingle_and_gossip()
     app.steps["consumer"].add(KubeMQStep)
 
 
@@ -18,9 +28,27 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = (Connection,)
 
     def create(self, consumer: Any) -> None:
-        _wake_on_call_soon(consumer)
-        _ack_before_shutdown(consumer)
-        _keep_started_jobs_at_shutdown(consumer)
+        self._started_at, self._brief_starts = time.monotonic() - _BRIEF, 0
+        patches.wake_on_call_soon(consumer)
+        patches.ack_before_shutdown(consumer)
+        patches.keep_started_jobs_at_shutdown(consumer)
+        patches.reject_what_cannot_be_handled(consumer)
+        patches.ignore_malformed_gossip(consumer)
+
+    def start(self, consumer: Any) -> None:
+        """Back off from a server that accepts connections and then refuses the consumer.
+
+        Celery pauses only when it cannot connect.
+        """
+        brief = time.monotonic() - self._started_at < _BRIEF
+        self._brief_starts = self._brief_starts + 1 if brief else 0
+        if self._brief_starts == 2:
+            logger.error("The connection keeps failing at once, so tries are spaced out from now.")
+        until = time.monotonic() + min((self._brief_starts - 1) * _PAUSE_STEP, _LONGEST_PAUSE)
+        while time.monotonic() < until:
+            state.maybe_shutdown()
+            time.sleep(0.1)
+        self._started_at = time.monotonic()
 
     def info(self, consumer: Any) -> dict[str, Any]:
         """Replace the broker section of ``inspect stats``, where Celery's shows the token."""
@@ -39,48 +67,3 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
             },
         )
         return {"broker": info}
-
-
-def _wake_on_call_soon(consumer: Any) -> None:
-    """Wake the consumer's loop when another thread or greenlet hands it work.
-
-    Celery lets that wait for up to two seconds, and before 5.7 it includes acks.
-    """
-    call_soon = consumer.call_soon
-    loop_thread = threading.get_ident()
-
-    def call_soon_and_wake(*args: Any, **kwargs: Any) -> Any:
-        pending = call_soon(*args, **kwargs)
-        if threading.get_ident() != loop_thread and (connection := consumer.connection):
-            connection.transport._interrupt()
-        return pending
-
-    consumer.call_soon = call_soon_and_wake
-
-
-def _ack_before_shutdown(consumer: Any) -> None:
-    """Celery 5.4 drops the acks that a green pool makes during a warm shutdown."""
-    shutdown = consumer.shutdown
-
-    def ack_and_shut_down() -> None:
-        consumer.perform_pending_operations()
-        shutdown()
-
-    consumer.shutdown = ack_and_shut_down
-
-
-def _keep_started_jobs_at_shutdown(consumer: Any) -> None:
-    """Let a task that has just been written to a prefork child be acked in a warm shutdown.
-
-    Recent Celery forgets such a job if the child has not yet reported taking it. The child runs
-    it all the same, no ack follows, and the next worker runs it again.
-    """
-    on_close = consumer.blueprint.on_close
-
-    def close_keeping_jobs() -> None:
-        jobs = getattr(getattr(consumer.pool, "_pool", None), "_cache", {})
-        written = {key: job for key, job in jobs.items() if getattr(job, "_write_to", None)}
-        on_close()
-        jobs.update(written)
-
-    consumer.blueprint.on_close = close_keeping_jobs

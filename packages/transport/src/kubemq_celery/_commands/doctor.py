@@ -18,6 +18,9 @@ from .._model.channels import TOP_LEVEL, queue_channel
 from .._store.queues import Queues
 from .connecting import connect
 
+#: Ping gives the time in whole seconds.
+_SKEW = 2.0
+
 
 class Finding(NamedTuple):
     check: str
@@ -60,14 +63,22 @@ def _connection(server: Queues) -> Iterator[Finding]:
     yield Finding("connection", "ok", f"{settings.masked_url()} answers in {took:.1f} ms")
     limits = client.limits()  # Unlike Ping, this needs the token.
 
+    if abs(skew := time.time() - client.now()) > _SKEW:
+        detail = f"this machine's clock is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'}"
+        yield Finding(
+            "clock", "warning", f"{detail} the server's", "ETAs are off by that. Use NTP."
+        )
+    else:
+        yield Finding("clock", "ok", "agrees with the server's")
+
     if settings.tls_enabled:
         client_side = ", and ours was sent" if settings.tls_cert_file else ""
         yield Finding("tls", "ok", f"the server's certificate is verified{client_side}")
-    elif settings.auth_token:
+    elif settings.has_token:
         yield Finding("tls", "warning", "the token travels in plain text", "Use kubemq+tls://.")
     else:
         yield Finding("tls", "ok", "not used")
-    yield Finding("token", "ok", "accepted" if settings.auth_token else "none is required")
+    yield Finding("token", "ok", "accepted" if settings.has_token else "none is required")
 
     version = f"version {info.version}" if info.version else "no version given"
     if client.depths(["kombu.probe"]):

@@ -29,11 +29,12 @@ class Letter(NamedTuple):
 
     @classmethod
     def of(cls, message: Message) -> "Letter":
-        headers = (env.load(message.body) or {}).get("headers", {})
-        at = env.number(message, env.DEAD_AT)
+        envelope = env.load(message.body)
+        task = env.task_of(envelope) if envelope else {}
+        at = min(max(env.number(message, env.DEAD_AT), 0), 2**32)
         return cls(
-            headers.get("id"),
-            headers.get("task"),
+            str(task["id"]) if "id" in task else None,
+            str(task["task"]) if task else None,
             message.tags.get(env.DEAD_FROM),
             message.tags.get(env.DEAD_REASON),
             datetime.fromtimestamp(int(at), timezone.utc).isoformat() if at else None,

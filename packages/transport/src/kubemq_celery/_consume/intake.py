@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator
 
 from kubemq_celery_common.messages import Message
@@ -90,7 +89,7 @@ class Intake:
 
     def _screen(self, queue: QueueSpec, message: Message) -> env.Envelope | None:
         """Return a message's envelope, or else put a copy where the message belongs instead."""
-        queues, now = self._queues, time.time()
+        queues, now = self._queues, self._queues.client.now()
         if message.metadata == env.FILLER:
             return None
         if (envelope := env.load(message.body)) is None:
@@ -99,7 +98,7 @@ class Intake:
             queues.dead_letter(queue.name, message, "expired")
         elif queues.settings.failed_too_often(queue, message):
             queues.dead_letter(queue.name, message, "max_receive_count")
-        elif (due := env.due(envelope)) > now + EARLY_ENOUGH:
+        elif (due := env.due(env.task_of(envelope))) > now + EARLY_ENOUGH:
             early = env.copy(message)
             early.tags[env.DUE] = f"{due:.3f}"
             queues.resend(queue.name, early)

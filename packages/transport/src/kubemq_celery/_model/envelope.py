@@ -3,9 +3,11 @@
 import base64
 import math
 import time
-from datetime import datetime
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
+from kombu import compression, serialization
 from kombu.utils import json
 
 from kubemq_celery_common.messages import Message
@@ -18,7 +20,7 @@ QUEUE = "queue"
 PRIORITY = "priority"
 #: The priority level to go to after a delay or a redelivery.
 LEVEL = "kombu-level"
-#: Unix times.
+#: Unix times: the first as the producer gave it, and the second by the server's clock.
 DUE = "kombu-due"
 EXPIRES = "kombu-expires"
 #: Present once a message has been delivered: how many of its deliveries have failed.
@@ -30,6 +32,8 @@ DEAD_AT = "kombu-dead-at"
 
 #: The metadata of an empty message with which a 0.1 worker ends its Get. Readers discard it.
 FILLER = "kombu-filler/1"
+
+_SAFE_CONTENT = ("application/json", "application/x-msgpack", "application/x-yaml")
 
 _ENCODER = json.JSONEncoder()
 
@@ -46,6 +50,8 @@ def load(body: bytes) -> Envelope | None:
         properties = envelope["properties"]
         properties["delivery_info"] = {**(properties.get("delivery_info") or {})}
         envelope["headers"] = {**(envelope.get("headers") or {})}
+        if not isinstance(envelope.get("content-type") or "", str):
+            return None
         encoding = properties.get("body_encoding")
         if encoding == "base64":
             base64.b64decode(envelope["body"])
@@ -56,13 +62,34 @@ def load(body: bytes) -> Envelope | None:
     return envelope
 
 
-def is_task(envelope: Envelope) -> bool:
-    return "task" in envelope["headers"]
+def task_of(envelope: Envelope, *, own: bool = False) -> Mapping[str, Any]:
+    """Return a task's name, ID, ETA and expiry, or nothing for any other message.
+
+    Celery's first protocol has them in the body. A pickle is opened only if it is our `own`.
+    """
+    headers: dict[str, Any] = envelope["headers"]
+    if "task" in headers:
+        return headers
+    if not envelope["properties"].get("correlation_id"):
+        return {}
+    kind = envelope.get("content-type")
+    try:
+        body = envelope["body"]
+        if envelope["properties"].get("body_encoding") == "base64":
+            body = base64.b64decode(body)
+        if "compression" in headers:
+            body = compression.decompress(body, headers["compression"])
+        accept = [kind] if own else _SAFE_CONTENT
+        fields = serialization.loads(body, kind, envelope.get("content-encoding"), accept)
+    except Exception:  # noqa: BLE001 - any codec may be named; its consumer will report it
+        return {}
+    return fields if isinstance(fields, dict) and {"task", "id"} <= fields.keys() else {}
 
 
 def name_of(message: Message) -> str:
     """Return what a person would know a message by: its task's ID, or else its own."""
-    return str((load(message.body) or {}).get("headers", {}).get("id") or message.id)
+    envelope = load(message.body)
+    return str((envelope and task_of(envelope).get("id")) or message.id)
 
 
 def priority(envelope: Envelope) -> int:
@@ -73,23 +100,21 @@ def priority(envelope: Envelope) -> int:
         raise ValueError(f"A priority must be a whole number, not {value!r}") from None
 
 
-def due(envelope: Envelope) -> float:
-    """Return a task's ETA, or 0. One with no time zone is left to Celery, which knows its own."""
-    if not envelope["headers"].get("eta"):
+def due(task: Mapping[str, Any]) -> float:
+    """Return a task's ETA, or 0. Like Celery, it takes one with no time zone to be in UTC."""
+    if not task.get("eta"):
         return 0.0
     try:
-        eta = datetime.fromisoformat(str(envelope["headers"]["eta"]).replace("Z", "+00:00"))
+        eta = datetime.fromisoformat(str(task["eta"]).replace("Z", "+00:00"))
     except ValueError:
         return 0.0
-    return eta.timestamp() if eta.tzinfo else 0.0
+    return (eta if eta.tzinfo else eta.replace(tzinfo=timezone.utc)).timestamp()
 
 
-def time_to_live(envelope: Envelope) -> float:
+def time_to_live(envelope: Envelope, task: Mapping[str, Any]) -> float:
     expiration = envelope["properties"].get("expiration")
     # Celery copies a task's `expires` here, but a worker must see it to mark it REVOKED.
-    if expiration is None or (is_task(envelope) and envelope["headers"].get("expires")):
-        return math.inf
-    return float(expiration) / 1000
+    return math.inf if expiration is None or task.get("expires") else float(expiration) / 1000
 
 
 def number(message: Message, tag: str, default: float = 0.0) -> float:

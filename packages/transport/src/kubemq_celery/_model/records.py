@@ -12,13 +12,14 @@ VERSION = 1
 #: The types of each kind's fields. Other kinds are kept, for the release that wrote them.
 _FIELDS: dict[str, tuple[type, ...]] = {
     "binding": (str, str, str),  # of an exchange: its type, the pattern and the queue
+    "queue": (),  # it has been declared
     "priority": (int,),  # of a queue: its maximum
     "delays": (),  # of a queue: it has scheduled messages
     "lease": (str, str, int),  # of a lease: a queue, and the server's host and start
     "presence": (str,),  # of a lease: a client ID that is connected for as long as its owner is
 }
 
-Kind = Literal["binding", "priority", "delays", "lease", "presence"]
+Kind = Literal["binding", "queue", "priority", "delays", "lease", "presence"]
 
 
 class Record(NamedTuple):

@@ -28,6 +28,12 @@ class QueueSpec(NamedTuple):
         for key in _IGNORED_ARGUMENTS:
             if key in arguments:
                 warn_once(f"KubeMQ ignores the queue argument {key!r}.")
+        # A temporary queue goes with its consumer anyway.
+        if arguments.get("x-expires") is not None and not temporary:
+            warn_once(
+                "KubeMQ ignores the queue argument 'x-expires'. The server drops any queue that "
+                "has been unused for STORE_MAX_PURGE_INACTIVE; for messages, set x-message-ttl."
+            )
         numbers = {}
         for key, read in (("x-max-priority", values.count), ("x-message-ttl", values.seconds)):
             try:

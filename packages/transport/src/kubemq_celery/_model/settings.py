@@ -1,7 +1,7 @@
 """The transport's options, and how a Kombu connection carries its URL."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
@@ -39,6 +39,8 @@ class TransportSettings(Settings):
         "confirm_publish": "the server confirms every publish",
         "fanout_max_retries": "subscriptions come back with the connection, as Celery retries it",
         "polling_interval": "messages are pushed",
+        "priority_steps": "set task_queue_max_priority, and note that the highest runs first",
+        "queue_order_strategy": "queues take turns; to order tasks, set task_queue_max_priority",
         "purge_wait_seconds": "a purge ends as soon as the queue is empty",
         "visibility_timeout": "a task stays with its worker for as long as that lives",
         "wait_timeout": "messages are pushed",
@@ -58,7 +60,15 @@ class TransportSettings(Settings):
 
     @classmethod
     def of(cls, connection: Any) -> "TransportSettings":
-        return cls.read(_url_of(connection), connection.transport_options, connection.ssl)
+        settings = cls.read(
+            url := _url_of(connection), connection.transport_options, connection.ssl
+        )
+        # Celery's broker_port and broker_password fill in what the URL leaves out.
+        if connection.port and not re.search(r":\d+[\s/]*$", url):
+            settings = replace(settings, port=int(connection.port))
+        if connection.password and not settings.has_token:
+            settings = replace(settings, auth_token=str(connection.password).strip())
+        return settings
 
 
 def _url_of(connection: Any) -> str:

@@ -26,8 +26,13 @@ class Exchanges:
     def spec(self, queue: str) -> QueueSpec:
         return self._specs.get(queue) or QueueSpec(queue)
 
+    def exists(self, queue: str) -> bool:
+        return queue in self._specs or self._queues.exists(queue)
+
     def declare(self, queue: QueueSpec) -> None:
         self._specs[queue.name] = queue
+        if not queue.temporary:
+            self._registry.offer(Record("queue", queue.name, lasting=True))
         if queue.max_priority:
             self._registry.offer(priority_record(queue))
 
@@ -52,7 +57,8 @@ class Exchanges:
     def delete_queue(self, queue: str) -> None:
         self._registry.catch_up()
         bindings = [each for each in self._registry.all("binding") if each.fields[-1] == queue]
-        for record in (*bindings, *self._registry.find("priority", queue)):
+        declared = [*self._registry.find("queue", queue), *self._registry.find("priority", queue)]
+        for record in (*bindings, *declared):
             self._remove(record)
         self.forget(queue)
 
@@ -77,7 +83,7 @@ class Exchanges:
         if is_mailbox(exchange):
             return [], [Message(channels.mailbox_channel(exchange, routing_key), body)]
         matched = self.match(exchange, routing_key)
-        vital = mandatory or env.is_task(envelope)
+        vital = mandatory or bool(env.task_of(envelope, own=True))
         # Monitoring events are transient, and usually have no listener.
         if not matched and (vital or envelope["properties"].get("delivery_mode") != _TRANSIENT):
             # The binding may be a moment old, or ours and lost with the server's data.

@@ -36,10 +36,10 @@ class Ladders:
     def shape(self) -> Ladder:
         return Ladder.within(self._client.limits().delay, self._client.settings.server_retention)
 
-    def place(self, queue: str, message: Message) -> Message:
+    def place(self, queue: str, message: Message, now: float) -> Message:
         """Address a message to its priority level, or to wherever it must wait until due."""
         message.channel = env.ready_channel(queue, message)
-        if (remaining := env.number(message, env.DUE) - time.time()) < 0.5:
+        if (remaining := env.number(message, env.DUE) - now) < 0.5:
             return message
         if self.shape.fits_native(remaining) and _claim_native(remaining):
             # If that is a little early, Celery's own timer makes up the difference.
@@ -55,7 +55,7 @@ class Ladders:
 
     def move_down(self, queue: str, page: Page) -> None:
         """Have the server move each message of a page to where it now belongs."""
-        shape, now = self.shape, time.time()
+        shape, now = self.shape, self._client.now()
 
         def target(message: Message) -> str:
             rung = shape.rung_for(env.number(message, env.DUE) - now)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
 
 from .._model import channels
@@ -53,12 +54,20 @@ class Queues:
             queue = queue if queue.max_priority else self.with_priorities(queue)
             if level := queue.level_of(priority):
                 tags[env.LEVEL] = str(level)
-        if due := env.due(envelope):
+            elif not queue.temporary:
+                warn_once(
+                    f"Priorities do not order the queue {queue.name!r}. For that, set "
+                    "task_queue_max_priority or its x-max-priority; the highest then runs first."
+                )
+        task = env.task_of(envelope, own=True)
+        if due := env.due(task):
             tags[env.DUE] = f"{due:.3f}"
         default = self.settings.message_expiration or math.inf
-        if (ttl := min(env.time_to_live(envelope), queue.ttl, default)) < math.inf:
-            tags[env.EXPIRES] = f"{max(due, time.time()) + ttl:.3f}"
-        message = self.ladders.place(queue.name, Message("", body, tags))
+        if (ttl := min(env.time_to_live(envelope, task), queue.ttl, default)) < math.inf:
+            tags[env.EXPIRES] = (
+                f"{max(due, self.client.now() + max(due - time.time(), 0)) + ttl:.3f}"
+            )
+        message = self.ladders.place(queue.name, Message("", body, tags), time.time())
         # Consumers enforce expiry. The server's own spares them the transfer, but it keeps no
         # dead letters, and starts again with each move.
         if ttl < math.inf and not (due or self.settings.dead_letter_queue):
@@ -67,7 +76,7 @@ class Queues:
         return message
 
     def resend(self, queue: str, message: Message) -> None:
-        self.client.send(self.ladders.place(queue, message))
+        self.client.send(self.ladders.place(queue, message, self.client.now()))
 
     def dead_letter(self, queue: str, message: Message, reason: str) -> bool:
         """Copy a message to the dead-letter queue. Return False if there is none to go to."""
@@ -136,6 +145,16 @@ class Queues:
         return removed
 
     # Counting
+
+    def exists(self, queue: str) -> bool:
+        """Whether any process has declared a queue, or sent to it."""
+        self.registry.catch_up()
+        bound = (each.fields[-1] for each in self.registry.all("binding"))
+        if self.registry.find("queue", queue) or queue in bound:
+            return True
+        own = channels.queue_channel(queue)
+        depths = self.client.depths([own])
+        return bool(own not in depths or depths[own].last_sequence or self.size(QueueSpec(queue)))
 
     def size(self, queue: QueueSpec) -> int:
         """Count the messages that wait for a consumer, on all priority levels."""

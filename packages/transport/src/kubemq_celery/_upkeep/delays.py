@@ -71,10 +71,14 @@ class Mover:
                 for rung in self._rungs.values():
                     self._read_head(rung)
                 soonest = min((rung.leaves for rung in self._rungs.values()), default=math.inf)
-                duty.wait(min(left, soonest - time.time()))
+                duty.wait(min(left, soonest - self._client.now()))
                 # One page of each in rotation, so that a crowd on one rung holds up no other.
                 for channel, rung in list(self._rungs.items()):
-                    if rung.leaves <= time.time() and time.monotonic() < ends and not duty.stopping:
+                    if (
+                        rung.leaves <= self._client.now()
+                        and time.monotonic() < ends
+                        and not duty.stopping
+                    ):
                         self._rungs[channel] = self._rungs.pop(channel)
                         self._move_page(duty, pager, channel, rung)
 

@@ -1,0 +1,128 @@
+"""Every change that we make to Celery. The manual lists them, and each has a test of its own."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from celery import platforms
+
+logger = logging.getLogger(__name__)
+
+_POLLERS = ("anon_inode:[eventpoll]", "anon_inode:[eventfd]")
+
+
+def keep_grpc_files_in_children() -> None:
+    """Embedded beat and daemons close every file after they fork.
+
+    By then gRPC has opened new pollers for the child, without which no call ever completes.
+    """
+    close_open_fds = platforms.close_open_fds
+
+    def close_all_but_pollers(keep: Any = None) -> None:
+        pollers = []
+        for link in Path("/proc/self/fd").glob("*") if "grpc" in sys.modules else ():
+            with contextlib.suppress(OSError):  # One is the listing's own.
+                if os.readlink(link) in _POLLERS:
+                    pollers.append(int(link.name))
+        close_open_fds([*(keep or ()), *pollers])
+
+    platforms.close_open_fds = close_all_but_pollers
+
+
+def allow_mingle_and_gossip() -> None:
+    """Celery enables these by a list of transports' names."""
+    from celery.worker.consumer import Gossip, Mingle
+
+    Mingle.compatible_transports.add("kubemq")
+    Gossip.compatible_transports.add("kubemq")
+
+
+def reject_what_cannot_be_handled(consumer: Any) -> None:
+    """Celery stops if a task's body or headers have a shape that it does not expect.
+
+    The message is then delivered again, and stops every worker in turn.
+    """
+    create_task_handler = consumer.create_task_handler
+
+    def create_guarded_handler() -> Any:
+        handle = create_task_handler()
+
+        def handle_or_reject(message: Any) -> None:
+            try:
+                handle(message)
+            except consumer.connection_errors:
+                raise
+            except Exception:
+                logger.exception("Rejecting a malformed task, with headers %.500r", message.headers)
+                if not message.acknowledged:
+                    message.reject_log_error(logger, consumer.connection_errors)
+
+        return handle_or_reject
+
+    consumer.create_task_handler = create_guarded_handler
+
+
+def ignore_malformed_gossip(consumer: Any) -> None:
+    """Celery also stops on a worker's event that lacks a field."""
+    if not (gossip := getattr(consumer, "gossip", None)):
+        return
+    on_message = gossip.on_message
+
+    def on_message_or_ignore(prepare: Any, message: Any) -> None:
+        try:
+            on_message(prepare, message)
+        except consumer.connection_errors:
+            raise
+        except Exception as error:  # noqa: BLE001 - anyone can publish an event
+            logger.warning("Ignoring a malformed event: %r", error)
+
+    gossip.on_message = on_message_or_ignore
+
+
+def wake_on_call_soon(consumer: Any) -> None:
+    """Wake the consumer's loop when another thread or greenlet hands it work.
+
+    Celery lets that wait for up to two seconds, and before 5.7 it includes acks.
+    """
+    call_soon = consumer.call_soon
+    loop_thread = threading.get_ident()
+
+    def call_soon_and_wake(*args: Any, **kwargs: Any) -> Any:
+        pending = call_soon(*args, **kwargs)
+        if threading.get_ident() != loop_thread and (connection := consumer.connection):
+            connection.transport._interrupt()
+        return pending
+
+    consumer.call_soon = call_soon_and_wake
+
+
+def ack_before_shutdown(consumer: Any) -> None:
+    """Celery 5.4 drops the acks that a green pool makes during a warm shutdown."""
+    shutdown = consumer.shutdown
+
+    def ack_and_shut_down() -> None:
+        consumer.perform_pending_operations()
+        shutdown()
+
+    consumer.shutdown = ack_and_shut_down
+
+
+def keep_started_jobs_at_shutdown(consumer: Any) -> None:
+    """Let a task that has just been written to a prefork child be acked in a warm shutdown.
+
+    Recent Celery forgets such a job if the child has not yet reported taking it. The child runs
+    it all the same, no ack follows, and the next worker runs it again.
+    """
+    on_close = consumer.blueprint.on_close
+
+    def close_keeping_jobs() -> None:
+        jobs = getattr(getattr(consumer.pool, "_pool", None), "_cache", {})
+        written = {key: job for key, job in jobs.items() if getattr(job, "_write_to", None)}
+        on_close()
+        jobs.update(written)
+
+    consumer.blueprint.on_close = close_keeping_jobs
