@@ -8,14 +8,21 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
 
 
+def pytest_generate_tests(metafunc):
+    """Run a test on both layouts, unless it names its own."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "layout" in metafunc.fixturenames and not any("layout" in mark.args[0] for mark in marks):
+        metafunc.parametrize("layout", ["per-task", "shared"])
+
+
 @pytest.fixture
-def make_app(kubemq_url, kubemq_prefix):
+def make_app(kubemq_url, kubemq_prefix, layout):
     """Make apps that share results but no cache, as separate processes would."""
     apps = []
 
     def make(options=(), url=kubemq_url, **config):
         app = Celery("tests", broker="memory://", backend=url, set_as_current=False)
-        options = {"result_channel_prefix": kubemq_prefix, **dict(options)}
+        options = {"result_channel_prefix": kubemq_prefix, "result_layout": layout, **dict(options)}
         app.conf.update(
             result_backend_transport_options=options,
             task_default_queue=f"{kubemq_prefix}queue",

@@ -7,8 +7,8 @@ import pytest
 from celery import states
 from celery.exceptions import TimeoutError
 
-from kubemq_celery_backend._records import Kind, Record
-from kubemq_celery_backend._register import Register
+from kubemq_celery_backend._entries import Entry, Kind
+from kubemq_celery_backend._value_channel import ValueChannel
 from kubemq_celery_common import ConnectionFailed
 
 #: With this, a waiter that has settled in can only be woken by a notice.
@@ -66,7 +66,7 @@ def test_results_are_found_when_their_notices_are_lost(app, writer, start_waitin
     for number in range(50):
         body = writer.encode({"status": states.SUCCESS, "result": number}).encode()
         channel = writer._settings.task_channel(str(number))
-        Register(writer._client, channel).write(Record(Kind.FINAL, body))
+        ValueChannel(writer._client, channel).write(Entry(Kind.FINAL, body))
     assert waiter.result(30) == list(range(50))
 
 

@@ -1,5 +1,6 @@
-"""A Celery result backend on KubeMQ, with one channel per task."""
+"""A Celery result backend on KubeMQ."""
 
+from ._asyncio import aget
 from ._backend import KubeMQResultBackend
 
-__all__ = ["KubeMQResultBackend"]
+__all__ = ["KubeMQResultBackend", "aget"]

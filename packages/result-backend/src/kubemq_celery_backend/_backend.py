@@ -1,8 +1,8 @@
-"""Celery's result backend interface, on top of registers, notices and chords."""
+"""Celery's result backend interface, on top of the store, notices and chords."""
 
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -25,17 +25,22 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
 
 from ._callbacks import Callbacks
-from ._chord import Chord
 from ._chord_log import Part, Tally
-from ._notices import Notice, announce
-from ._records import Kind, Record
-from ._register import Register
+from ._chords import Chords
+from ._entries import Entry, Kind
+from ._notices import listener_for
 from ._settings import BackendSettings
-from ._waiting import Meta, Wait
+from ._store import Store
+from ._sweeps import Sweeps, end_sweep
+from ._waiting import Wait
+from ._watchlist import Meta, Watchlist
 
 logger = logging.getLogger(__package__)
 
 T = TypeVar("T")
+
+#: Seconds after which a write is not tried again, unless ``retry_policy`` says otherwise.
+_RETRY_TIMEOUT = 120
 
 
 class ResultNotStored(EncodeError):  # type: ignore[misc]
@@ -43,7 +48,7 @@ class ResultNotStored(EncodeError):  # type: ignore[misc]
 
 
 class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
-    """Keeps each task's latest state on the queue channel ``celery-result-{task_id}``.
+    """Keeps results on a KubeMQ channel for each task, or with ``result_layout`` on shared ones.
 
     The URL is ``kubemq[+tls]://[:token@]host[:port]``, and the options are read from
     ``result_backend_transport_options``. Threads and forked processes may share an instance.
@@ -58,10 +63,16 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         super().__init__(app, url=url, **kwargs)
         self.thread_safe = True
         self._settings = BackendSettings.of_app(url or "kubemq://", app.conf)
-        self._client = Client(self._settings)
+        self._store = Store(Client(self._settings), self._settings)
+        self._sweeps = Sweeps(self._store)
+        self._chords = Chords(self._store, self._persist)
         self._callbacks = Callbacks(self)
         options = app.conf.result_backend_transport_options or {}
-        self.retry_policy = {**BaseBackend.retry_policy, **options.get("retry_policy", {})}
+        self.retry_policy = {
+            **BaseBackend.retry_policy,
+            "timeout": _RETRY_TIMEOUT,
+            **options.get("retry_policy", {}),
+        }
         self._lifetime = self._read_lifetime("result_expires", self.expires)
         failures = app.conf.get("result_failure_expires")
         self._failure_lifetime = (
@@ -114,15 +125,8 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         lifetime = self._failure_lifetime if state == states.FAILURE else self._lifetime
         what = f"The {state} state of task {task_id}"
         body = self._encode_within_limit({**meta, "task_id": bytes_to_str(task_id)}, what)
-
-        def tell_waiters(record: Record) -> None:
-            notice = Notice(channel, record.sequence, record.body)
-            announce(self._client, self._settings.notice_channel, notice)
-
-        register = Register(self._client, channel, tell_waiters)
-        record = Record(kind, body, lifetime)
         try:
-            self._persist(lambda: register.write(record, repeatable=kind is Kind.FINAL))
+            self._write(channel, Entry(kind, body, lifetime), lasting=state in states.READY_STATES)
         except Refused as error:
             raise ResultNotStored(f"{what} was not stored. {error}") from error
 
@@ -134,13 +138,14 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         return bool(self._read(self._settings.task_channel(task_id)))
 
     def _forget(self, task_id: str) -> None:
-        self._reset(self._settings.task_channel(task_id))
+        self._erase(self._settings.task_channel(task_id))
 
     # Saved groups
 
     def _save_group(self, group_id: str, result: Any) -> Any:
         body = self._encode_within_limit({"result": result.as_tuple()}, f"The group {group_id}")
-        self._reset(self._settings.group_channel(group_id), body)
+        entry = Entry(Kind.RESET, body, self._lifetime)
+        self._write(self._settings.group_channel(group_id), entry, lasting=True)
         return result
 
     def _restore_group(self, group_id: str) -> Meta | None:
@@ -148,7 +153,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         return {"result": self._decode_group(body)} if body else None
 
     def _delete_group(self, group_id: str) -> None:
-        self._reset(self._settings.group_channel(group_id))
+        self._erase(self._settings.group_channel(group_id))
 
     # Waiting
 
@@ -156,14 +161,19 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
     def is_async(self) -> bool:
         return True
 
+    def on_task_call(self, producer: Any, task_id: str) -> None:
+        listener = listener_for(self._store.client, self._settings.notice_channel)
+        listener.expect(self._settings.task_channel(task_id))
+
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
+        self._sweeps.add_member(self._settings.task_channel(result.id), result)
         self._callbacks.add(result, weak)
         return result
 
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **kwargs: Any
     ) -> Any:
-        for _, meta in self._wait([result.id], **kwargs):
+        for _, meta in self.get_many([result.id], **kwargs):
             result._maybe_set_cache(meta)
             if meta["status"] in states.PROPAGATE_STATES and kwargs.get("on_interval"):
                 # As on Redis, get() prefers the error of the parent that caused this one.
@@ -179,51 +189,56 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
                 yield node.id, node._cache
             else:
                 waiting.setdefault(node.id, []).append(node)
-        for task_id, meta in self._wait(waiting, **kwargs):
+        for task_id, meta in self.get_many(waiting, **kwargs):
             for node in waiting[task_id]:
                 yield task_id, node._maybe_set_cache(dict(meta))
 
-    def get_many(self, task_ids: Iterable[str], **kwargs: Any) -> Iterator[tuple[str, Meta]]:
-        """Yield the ID and the final state of each task, as it ends."""
-        return self._wait(task_ids, **kwargs)
-
-    def _wait(
+    def get_many(
         self,
         task_ids: Iterable[str],
         timeout: float | None = None,
-        interval: float | None = None,
+        interval: float | None = 0.5,
+        no_ack: bool = True,
         on_message: Callable[[Meta], object] | None = None,
         on_interval: Callable[[], object] | None = None,
-        no_ack: bool = True,
+        max_iterations: int | None = None,
+        READY_STATES: Container[str] = states.READY_STATES,
     ) -> Iterator[tuple[str, Meta]]:
+        """Yield the ID and the final state of each task, as it ends.
+
+        With `max_iterations`, stop without an error when that many polls would have been made.
+        """
         self._ensure_not_eager()
+        interval = 0.5 if interval is None else interval
+        timeout = math.inf if timeout is None else timeout
+        last_poll = (max_iterations - 1) * interval if max_iterations else math.inf
         ids = {self._settings.task_channel(task_id): task_id for task_id in task_ids}
-        for channel, meta in Wait(
-            self._client,
-            self._settings,
-            self.decode_result,
-            ids,
-            timeout=timeout,
-            interval=0.5 if interval is None else interval,
-            on_message=on_message,
-            on_interval=on_interval,
-        ):
-            yield ids[channel], meta
+        watchlist = self._watchlist(
+            ids, timeout=min(timeout, last_poll), on_message=on_message, ready_states=READY_STATES
+        )
+        for key, meta in Wait(self._store, watchlist, interval, on_interval):
+            yield ids[key], meta
+        if watchlist.pending and timeout <= last_poll:
+            raise watchlist.timeout_error()
+
+    def _watchlist(self, keys: Iterable[str], **options: Any) -> Watchlist:
+        return Watchlist(keys, self.decode_result, recheck=self._settings.peek_timeout, **options)
 
     # Chords
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
         group_id, results = header_result_args
+        chord = self._chords.begin(group_id)
         # Celery's lazy list for a generator is left unread, as its members are not yet sent.
         if type(results) in (list, tuple) and any(isinstance(r, GroupResult) for r in results):
             layout = {"result": self.app.GroupResult(group_id, results).as_tuple()}
-            self._chord(group_id).set_layout(ensure_bytes(self.encode(layout)))
+            chord.set_layout(ensure_bytes(self.encode(layout)))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._chord(group_id).set_size(chord_size)
+        self._chords.find(group_id).set_size(chord_size)
 
     def add_to_chord(self, chord_id: str, result: Any) -> None:
-        self._chord(chord_id).add_member()
+        self._chords.find(chord_id).add_member()
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         if not (request.id and request.group):
@@ -234,7 +249,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         except ResultNotStored as error:
             failure = [states.FAILURE, self.prepare_exception(EncodeError(str(error)))]
             payload = ensure_bytes(self.encode(failure))
-        self._chord(request.group).report(
+        self._chords.find(request.group).report(
             Part(str(request.id), request.group_index, payload),
             fire=partial(self._fire_chord, request),
             fail=partial(self._fail_chord, request),
@@ -272,18 +287,18 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             logger.exception("Chord %r raised: %r", request.group, error)
             self.chord_error_from_stack(maybe_signature(request.chord, app=self.app), error)
 
-    def _chord(self, group_id: str) -> Chord:
-        return Chord(self._client, self._settings, group_id, self._persist)
-
     # Storage
 
-    def _read(self, channel: str) -> bytes:
-        record = Register(self._client, channel).read()
-        return b"" if record.expired(time.time()) else record.body
+    def _read(self, key: str) -> bytes:
+        return self._sweeps.read(key).body
 
-    def _reset(self, channel: str, body: bytes = b"") -> None:
-        record = Record(Kind.RESET, body, self._lifetime)
-        self._persist(lambda: Register(self._client, channel).write(record))
+    def _write(self, key: str, entry: Entry, *, lasting: bool) -> None:
+        end_sweep()
+        self._persist(lambda: self._store.write(key, entry, lasting=lasting))
+
+    def _erase(self, key: str) -> None:
+        end_sweep()
+        self._persist(lambda: self._store.erase(key))
 
     def _decode_group(self, body: bytes) -> Any:
         return result_from_tuple(self.decode(body)["result"], self.app)

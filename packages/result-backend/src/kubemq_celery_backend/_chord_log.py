@@ -6,7 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ._records import Kind, Record
+from ._entries import Entry, Kind
+
+
+def line(what: str, payload: bytes = b"", **fields: object) -> bytes:
+    """Make a line of the log: JSON, then the payload."""
+    return json.dumps({"entry": what, **fields}).encode() + b"\n" + payload
 
 
 class Part(NamedTuple):
@@ -14,52 +19,69 @@ class Part(NamedTuple):
     position: int | None
     #: The member's state and result, in the result serializer's encoding.
     payload: bytes
+    #: In the shared layout: where the payload is instead, if it is large.
+    page: str = ""
 
-
-def entry(what: str, payload: bytes = b"", **fields: object) -> Record:
-    """Make a log entry: a line of JSON, then the payload."""
-    return Record(Kind.VALUE, json.dumps({"entry": what, **fields}).encode() + b"\n" + payload)
+    def to_line(self) -> bytes:
+        where = {"page": self.page} if self.page else {}
+        return line("part", self.payload, task=self.task_id, position=self.position, **where)
 
 
 @dataclass
 class Tally:
     """The latest run of a chord. A frozen chord may be applied more than once."""
 
+    #: The sequence numbers that the run before ended at, and that this one was read up to.
+    run: int = 0
+    upto: int = 0
     size: int | None = None
-    added: int = 0
     #: The header's encoded structure, if it has groups inside.
     layout: bytes = b""
+    #: In the shared layout: the token of the member that may fire.
+    claimant: str = ""
+    _claim_ends: float = 0.0
+    _added: set[str] = field(default_factory=set)
     _parts: dict[tuple[str, int | None], Part] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, log: Iterable[Record]) -> "Tally":
-        entries: list[tuple[int, dict[str, Any], bytes]] = []
-        for record in log:
-            if record.kind is not Kind.MARKER:
-                line, _, payload = record.body.partition(b"\n")
-                entries.append((record.sequence, json.loads(line), payload))
-        spent = max((each["upto"] for _, each, _ in entries if each["entry"] == "fired"), default=0)
+    def of(cls, log: Iterable[Entry]) -> "Tally":
         tally = cls()
-        added = set()
-        for sequence, fields, payload in entries:
-            match fields["entry"] if sequence > spent else None:
-                case "size":
-                    tally.size = fields["size"]
-                case "layout":
-                    tally.layout = payload
-                case "added":
-                    added.add(fields["token"])
-                case "part":
-                    # A member that is delivered twice counts once, with its first result.
-                    part = Part(fields["task"], fields["position"], payload)
-                    tally._parts.setdefault(part[:2], part)
-        tally.added = len(added)
+        lines: list[tuple[Entry, dict[str, Any], bytes]] = []
+        for entry in log:
+            tally.upto = entry.sequence
+            if entry.kind is not Kind.MARKER:
+                text, _, payload = entry.body.partition(b"\n")
+                lines.append((entry, json.loads(text), payload))
+        ends = (fields["upto"] for _, fields, _ in lines if fields["entry"] == "fired")
+        tally.run = max(ends, default=0)
+        for entry, fields, payload in lines:
+            if entry.sequence > tally.run:
+                tally._count(fields, payload, entry.timestamp)
         return tally
+
+    def _count(self, fields: dict[str, Any], payload: bytes, timestamp: float) -> None:
+        match fields["entry"]:
+            case "size":
+                self.size = fields["size"]
+            case "layout":
+                self.layout = payload
+            case "added":
+                self._added.add(fields["token"])
+            case "part":
+                # A member that is delivered twice counts once, with its first result.
+                part = Part(fields["task"], fields["position"], payload, fields.get("page", ""))
+                self._parts.setdefault(part[:2], part)
+            case "claim" if fields["run"] == self.run:
+                if fields["token"] == self.claimant or timestamp >= self._claim_ends:
+                    self.claimant, self._claim_ends = fields["token"], timestamp + fields["lease"]
+
+    def put(self, part: Part) -> None:
+        self._parts[part[:2]] = part
 
     @property
     def missing(self) -> int:
         """How many members have yet to report, at least."""
-        return 1 if self.size is None else max(0, self.size + self.added - len(self._parts))
+        return 1 if self.size is None else max(0, self.size + len(self._added) - len(self._parts))
 
     @property
     def parts(self) -> list[Part]:

@@ -1,24 +1,25 @@
-"""Events that tell waiters of a change on a result channel.
+"""Events that tell waiters of a new state.
 
 A process has one subscription, however many threads wait for however many tasks. Its thread
-only fills the waiters' inboxes. Notices may be lost: waiters must also read for themselves.
+only hands notices on. Notices may be lost: waiters must also read for themselves.
 """
 
 import logging
 import os
-import queue
 import threading
 import time
-from collections.abc import Container
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import NamedTuple
 
-from kubemq_celery_common import KubeMQError
+from kubemq_celery_common import ConnectionFailed, KubeMQError
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.events import Subscription
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
 
-from ._records import FORMAT
+from ._entries import PER_TASK_FORMAT, SHARED_FORMAT, Entry
 
 logger = logging.getLogger(__package__)
 
@@ -26,75 +27,121 @@ logger = logging.getLogger(__package__)
 _LARGEST_BODY = 16 * 2**10
 #: Seconds that a subscription is kept for the next waiter.
 _LINGER = 10.0
+#: How many of the tasks that it sent last a process keeps notices for.
+_MOST_EXPECTED = 1000
+#: The tag that holds the version, in each format.
+_VERSION_TAGS = {str(PER_TASK_FORMAT): "sequence", str(SHARED_FORMAT): "id"}
 
 
 class Notice(NamedTuple):
-    channel: str
-    sequence: int
+    key: str
+    version: str
     #: Empty if the state has to be read.
     body: bytes
+    #: A writer in the shared layout does not know whether an earlier success stands.
+    shared: bool
 
 
-class Inbox:
-    """The notices for one waiter. None in the queue means that some may have been missed."""
-
-    def __init__(self, channels: Container[str]) -> None:
-        self.channels = channels
-        # Not a SimpleQueue: on Python 3.10, its get() can block for ever if the timeout is short.
-        self.queue: queue.Queue[Notice | None] = queue.Queue()
+def version_of(entry: Entry) -> str:
+    """Return what tells an entry from the others of its key, as its notice has it."""
+    return entry.id if entry.key else str(entry.sequence)
 
 
 def announce(client: Client, subject: str, notice: Notice) -> None:
     body = notice.body if len(notice.body) <= _LARGEST_BODY else b""
-    tags = {"format": str(FORMAT), "sequence": str(notice.sequence)}
+    stored_as = str(SHARED_FORMAT if notice.shared else PER_TASK_FORMAT)
+    tags = {"format": stored_as, _VERSION_TAGS[stored_as]: notice.version}
     try:
-        client.publish(Message(subject, body, tags, notice.channel))
+        client.publish(Message(subject, body, tags, notice.key))
     except KubeMQError as error:
-        logger.warning("%r is stored, but its waiters will hear late: %s", notice.channel, error)
+        logger.warning("%r is stored, but its waiters will hear late: %s", notice.key, error)
+
+
+#: Takes a notice without blocking. None means that some may have been missed.
+Hearer = Callable[[Notice | None], None]
 
 
 class Listener:
     def __init__(self, client: Client, subject: str) -> None:
         self._client, self._subject = client, subject
-        self._lock = threading.Lock()  # guards changes to the fields below
-        self._inboxes: frozenset[Inbox] = frozenset()
-        self._subscription: Subscription | None = None
+        self._lock = threading.Lock()  # guards the fields below
+        self._hearers: dict[Hearer, Collection[str]] = {}
+        self._subscription: Future[Subscription] | None = None
+        #: The latest notice, if any, of each task that was sent during this subscription.
+        self._expected: OrderedDict[str, Notice | None] = OrderedDict()
         self._last_wanted = 0.0
 
-    def join(self, inbox: Inbox) -> None:
-        """Return once the inbox gets every new notice. Call it again after a None."""
-        with self._lock:
-            self._inboxes |= {inbox}
-            if self._subscription is None or self._subscription.error:
-                self._subscription = self._client.subscribe(self._subject, self._hear, self._fail)
+    @property
+    def active(self) -> bool:
+        attempt = self._subscription
+        return bool(attempt and attempt.done() and not _failed(attempt))
 
-    def leave(self, inbox: Inbox) -> None:
+    def connect(self) -> None:
+        """Return once every new notice is heard."""
         with self._lock:
-            self._inboxes -= {inbox}
+            attempt = self._subscription
+            if mine := attempt is None or _failed(attempt):
+                attempt = self._subscription = Future()
+                self._expected.clear()
+        assert attempt
+        if mine:
+            try:
+                attempt.set_result(self._client.subscribe(self._subject, self._hear, self._fail))
+            except BaseException as error:
+                # It may be meant for this thread alone, as a KeyboardInterrupt is.
+                attempt.set_exception(ConnectionFailed(f"Could not subscribe: {error!r}"))
+                raise
+        attempt.result()
+
+    def expect(self, key: str) -> None:
+        """Note a task that is about to be sent, so that waiting for it needs no read."""
+        with self._lock:
+            if self.active:
+                self._expected[key] = None
+                if len(self._expected) > _MOST_EXPECTED:
+                    self._expected.popitem(last=False)
+
+    def join(self, hearer: Hearer, keys: Collection[str]) -> list[str]:
+        """Pass on notices from now on, and return the keys that may have had earlier ones."""
+        with self._lock:
+            self._hearers[hearer] = keys
+            expected = self._expected if self.active else {}
+            unknown = [key for key in keys if key not in expected]
+            for key in keys:
+                if notice := expected.pop(key, None):
+                    hearer(notice)
+        return unknown
+
+    def leave(self, hearer: Hearer) -> None:
+        with self._lock:
+            self._hearers.pop(hearer, None)
             self._last_wanted = time.monotonic()
 
     def _hear(self, event: Message) -> None:
-        inboxes = self._inboxes
-        if event.tags.get("format") == str(FORMAT):
-            for inbox in inboxes:
-                if event.metadata in inbox.channels:
-                    inbox.queue.put(Notice(event.metadata, int(event.tags["sequence"]), event.body))
-        if not inboxes and time.monotonic() - self._last_wanted > _LINGER:
-            self._close_if_unwanted()
-
-    def _close_if_unwanted(self) -> None:
-        # Whoever holds the lock may be waiting for this very thread to confirm a subscription.
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._subscription and not self._inboxes:
-                    self._subscription.close()
-                    self._subscription = None
-            finally:
-                self._lock.release()
+        stored_as, key = event.tags.get("format", ""), event.metadata
+        if stored_as not in _VERSION_TAGS:
+            return
+        version = event.tags[_VERSION_TAGS[stored_as]]
+        notice = Notice(key, version, event.body, stored_as == str(SHARED_FORMAT))
+        with self._lock:
+            if key in self._expected:
+                self._expected[key] = notice
+            for hearer, keys in self._hearers.items():
+                if key in keys:
+                    hearer(notice)
+            if not self._hearers and self.active and time.monotonic() > self._last_wanted + _LINGER:
+                assert self._subscription
+                self._subscription.result().close()
+                self._subscription = None
 
     def _fail(self, error: KubeMQError) -> None:
-        for inbox in self._inboxes:
-            inbox.queue.put(None)
+        with self._lock:
+            for hearer in self._hearers:
+                hearer(None)
+
+
+def _failed(attempt: Future[Subscription]) -> bool:
+    return attempt.done() and bool(attempt.exception() or attempt.result().error)
 
 
 _listeners: dict[tuple[int, Settings, str], Listener] = {}

@@ -13,14 +13,25 @@ from kubemq_celery_common.settings import Settings, option
 #: Room in a request for the channel's name and the tags.
 _ENVELOPE = 1024
 
+PER_TASK, SHARED = "per-task", "shared"
+
+
+def _layout(value: object) -> str:
+    layout = "-".join(str(value).lower().replace("_", " ").split())
+    if layout not in (PER_TASK, SHARED):
+        raise ValueError(f"{PER_TASK!r} or {SHARED!r}")
+    return layout
+
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings(Settings):
     result_channel_prefix: str = option("celery-result-", values.text)
+    #: Where this process writes. Every process reads both.
+    result_layout: str = option(PER_TASK, _layout)
     #: How long a waiter trusts notices alone before it peeks again.
     peek_timeout: float = option(1.0, values.positive_seconds)
-    #: A writer reads back its state with the ones it replaces, in a reply of at most 100 MiB.
-    max_result_size: int = option(32 * 2**20, values.positive_count)
+    #: A writer reads back its state with the one it replaces, in a reply of at most 100 MiB.
+    max_result_size: int = option(48 * 2**20, values.positive_count)
 
     FOREIGN: ClassVar[frozenset[str]] = frozenset({"retry_policy"})
     OBSOLETE: ClassVar[dict[str, str]] = {
@@ -53,6 +64,10 @@ class BackendSettings(Settings):
     def group_channel(self, group_id: object, role: str = "group") -> str:
         # No stem has a colon after the prefix, so no task ID can name one of these.
         return channel_name(f"{self._stem(group_id)}:{role}")
+
+    def shared_channel(self, *role: object) -> str:
+        # No stem ends with the prefix, so no ID can name one of these either.
+        return channel_name(":".join([self.result_channel_prefix, *map(str, role)]))
 
     def _stem(self, identifier: object) -> str:
         text = identifier.decode() if isinstance(identifier, bytes) else identifier

@@ -1,0 +1,35 @@
+"""Finding where a chord is kept. The process that applies it decides, and all members follow."""
+
+from ._cache import Cache
+from ._chord import Chord, Persist
+from ._chord_channels import ChannelChord
+from ._chord_shared import SharedChord
+from ._store import Store
+
+_MOST_REMEMBERED = 256
+
+
+class Chords:
+    def __init__(self, store: Store, persist: Persist) -> None:
+        self._store, self._persist = store, persist
+        self._is_shared: Cache[bool] = Cache(_MOST_REMEMBERED)
+        self._due: Cache[int] = Cache(_MOST_REMEMBERED)
+
+    def begin(self, group_id: str) -> Chord:
+        if self._store.shared:
+            self._shared(group_id).open()
+            self._is_shared.put(group_id, True)
+        else:
+            self._store.warn_if_crowded()
+        return self.find(group_id)
+
+    def find(self, group_id: str) -> Chord:
+        shared = self._is_shared.get(group_id)
+        if shared is None:
+            shared = self._is_shared.put(group_id, self._persist(self._shared(group_id).is_open))
+        return (
+            self._shared(group_id) if shared else ChannelChord(self._store, group_id, self._persist)
+        )
+
+    def _shared(self, group_id: str) -> SharedChord:
+        return SharedChord(self._store, group_id, self._persist, self._due)

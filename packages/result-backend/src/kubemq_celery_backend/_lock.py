@@ -1,0 +1,57 @@
+"""Locks between processes, which lapse if their holder dies."""
+
+import contextlib
+import logging
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+
+from kubemq_celery_common import KubeMQError
+from kubemq_celery_common.client import Client
+
+from ._entries import Entry, Kind
+from ._value_channel import ValueChannel
+
+logger = logging.getLogger(__package__)
+
+
+class Lock:
+    """One contender for a lock, which is a final entry at the head of a channel."""
+
+    def __init__(self, client: Client, channel: str, lease: float) -> None:
+        self._client, self._channel, self._lease = client, channel, lease
+        self._token = secrets.token_hex(8).encode()
+
+    def read(self) -> Entry:
+        return ValueChannel(self._client, self._channel).read()
+
+    def acquire(self) -> bool:
+        """Take the lock or renew it, and tell whether that worked."""
+        return self.write(Entry(Kind.FINAL, self._token, self._lease, renews=True))
+
+    def release(self, note: bytes = b"") -> None:
+        self.write(Entry(Kind.RESET, note))
+
+    def write(self, entry: Entry) -> bool:
+        return ValueChannel(self._client, self._channel).write(entry)
+
+
+@contextlib.contextmanager
+def renewing(renew: Callable[[], object], lease: float) -> Iterator[None]:
+    """Keep calling `renew`, on a thread that ends with the block."""
+    done = threading.Event()
+
+    def keep_up() -> None:
+        while not done.wait(lease / 3):
+            try:
+                renew()
+            except KubeMQError as error:
+                logger.warning("Could not renew a lock, and will try again: %s", error)
+
+    thread = threading.Thread(target=keep_up, name="kubemq-lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

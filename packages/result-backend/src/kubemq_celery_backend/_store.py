@@ -1,0 +1,147 @@
+"""Values by key. They are written in this process's layout, and read from both.
+
+A key is the name of the value's own channel in the per-task layout.
+"""
+
+import random
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.errors import warn_once
+
+from ._entries import Entry, Kind, succession
+from ._notices import Notice, announce, version_of
+from ._packs import place_of
+from ._settings import PER_TASK, SHARED, BackendSettings
+from ._shards import Shards
+from ._survey import Survey, Surveyor, Unsettled
+from ._value_channel import ValueChannel
+
+#: Channels at which the per-task layout warns. They take 3,000 files, and a common limit is 4,096.
+_CROWDED = 1000
+#: One write in this many counts them, by chance, because a process may not live long.
+_COUNT_ONE_IN = 50
+#: Seconds for which a channel that was seen is taken to exist. The server purges by the minute.
+_STILL_THERE = 30.0
+
+
+class Value(NamedTuple):
+    """A value, or its absence if the body is empty."""
+
+    version: str = ""
+    body: bytes = b""
+
+
+class Store:
+    def __init__(self, client: Client, settings: BackendSettings) -> None:
+        self.client, self.settings = client, settings
+        self.surveyor = Surveyor(client)
+        self.shards = Shards(client, settings, self.surveyor)
+        self.shared = settings.result_layout == SHARED
+        self._notice_channel = settings.notice_channel
+        self._warned = False
+
+    def write(self, key: str, entry: Entry, *, lasting: bool) -> None:
+        """Store an entry. It is `lasting` if no later one is likely to make up for its loss."""
+        if self.shared:
+            self.shards.append(key, entry)
+            self._announce(Notice(key, entry.id, entry.body, shared=True))
+            self.shards.tidy(key)
+        else:
+            self._write_own_channel(key, entry, lasting)
+            self.warn_if_crowded()
+
+    def erase(self, key: str) -> None:
+        """Leave a key without a value, and store nothing where it has none."""
+        survey = self.surveyor.survey()
+        if (head := self._head(key, survey)) and not head.empty:
+            ValueChannel(self.client, key).write(Entry(Kind.RESET))
+        line = succession(self.shards.read([key], survey)[key]) if survey else []
+        if line and not line[-1].empty:
+            self.shards.append(key, Entry(Kind.RESET))
+            self.shards.tidy(key)
+
+    def recall(self, key: str) -> Value | None:
+        """Return a final value from a channel that is known to exist, which needs no survey."""
+        survey = self.surveyor.latest
+        if survey and survey.began > time.monotonic() - _STILL_THERE and survey.census[key].waiting:
+            head = ValueChannel(self.client, key).glance()
+            if head and _stands(head):
+                return Value(version_of(head), head.body)
+        return None
+
+    def read(self, keys: Iterable[str], survey: Survey | None) -> Iterator[tuple[str, Value]]:
+        """Yield the value of each key, as of the survey or later."""
+        heads: dict[int, dict[str, Entry | None]] = {}
+        for key in keys:
+            head = self._head(key, survey)
+            if survey and not (head and _stands(head)):
+                heads.setdefault(place_of(key).shard, {})[key] = head
+            else:
+                yield key, Value(version_of(head), head.body) if head and _live(head) else Value()
+        failure = None
+        for same_shard in heads.values():
+            assert survey
+            try:
+                yield from self._merge(same_shard, survey)
+            except Unsettled as error:  # The other shards may well be readable.
+                failure = error
+        if failure:
+            raise failure
+
+    def warn_if_crowded(self) -> None:
+        if self._warned or random.randrange(_COUNT_ONE_IN):
+            return
+        survey = self.surveyor.survey(since=time.monotonic() - 0.5)
+        if survey and len(survey.census) >= _CROWDED:
+            self._warned = True
+            warn_once(
+                f"KubeMQ holds over {_CROWDED} channels, and keeps three files open for each. At "
+                f'its limit it stops accepting connections. With result_layout="{PER_TASK}", each '
+                f'result takes a channel for a day: set result_layout="{SHARED}" in '
+                "result_backend_transport_options."
+            )
+
+    def _merge(self, heads: dict[str, Entry | None], survey: Survey) -> Iterator[tuple[str, Value]]:
+        current = {}
+        for key, entries in self.shards.read(heads, survey).items():
+            if head := heads[key]:
+                place = sum(each.timestamp <= head.timestamp for each in entries)
+                entries.insert(place, head)
+            line = succession(entries)
+            if line and _live(line[-1]):
+                current[key] = line[-1]
+            else:
+                yield key, Value()
+        # In this order, each page is read once.
+        for key, entry in sorted(current.items(), key=lambda item: item[1].page):
+            yield key, Value(version_of(entry), self.shards.whole(entry, survey).body)
+
+    def _head(self, key: str, survey: Survey | None) -> Entry | None:
+        channel = ValueChannel(self.client, key)
+        return channel.inspect(survey.census[key]) if survey else channel.read()
+
+    def _write_own_channel(self, key: str, entry: Entry, lasting: bool) -> None:
+        def tell_waiters(current: Entry) -> None:
+            self._announce(Notice(key, version_of(current), current.body, shared=False))
+
+        def keep_copy(overtakes: bool) -> None:
+            if (lasting or overtakes) and self.surveyor.survey(since=0):
+                self.shards.append(key, entry)
+                self.shards.tidy(key)
+
+        channel = ValueChannel(self.client, key, tell_waiters, keep_copy)
+        channel.write(entry, repeatable=entry.kind is Kind.FINAL)
+
+    def _announce(self, notice: Notice) -> None:
+        announce(self.client, self._notice_channel, notice)
+
+
+def _live(entry: Entry) -> bool:
+    return not (entry.empty or entry.expired(time.time()))
+
+
+def _stands(entry: Entry) -> bool:
+    return entry.kind is Kind.FINAL and _live(entry)

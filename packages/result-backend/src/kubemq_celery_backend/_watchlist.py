@@ -1,0 +1,128 @@
+"""What a waiter knows, and what it must read next. No I/O.
+
+A waiter reads its tasks once and then relies on notices. In case one is lost, it reads them
+again now and then.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any
+
+from celery import states
+from celery.exceptions import TimeoutError
+
+from kubemq_celery_common import AuthenticationFailed, ConnectionFailed
+
+from ._notices import Notice
+from ._store import Value
+
+logger = logging.getLogger(__package__)
+
+Meta = dict[str, Any]
+Finished = tuple[str, Meta]
+
+_RECONNECT_PAUSE = 0.25
+#: Work that is done just in case takes at most one part in this many of a waiter's time.
+REST_RATIO = 4
+
+
+class Watchlist:
+    def __init__(
+        self,
+        keys: Iterable[str],
+        decode: Callable[[bytes], Meta],
+        *,
+        timeout: float,
+        recheck: float,
+        on_message: Callable[[Meta], object] | None = None,
+        ready_states: Container[str] = states.READY_STATES,
+    ) -> None:
+        self._decode, self._on_message, self._ready = decode, on_message, ready_states
+        self._recheck = recheck
+        #: For each unfinished task, the version of the last state that was passed on.
+        self.pending = dict.fromkeys(keys, "")
+        self._heard: set[str] = set()
+        #: The keys that cannot wait for the next recheck.
+        self.unread: dict[str, None] = {}
+        now = time.monotonic()
+        self.deadline = now + timeout
+        self._checked, self._next_check = now, now + recheck
+        self._began, self._checking = now, False
+        self._outage: ConnectionFailed | None = None
+
+    @property
+    def next_read(self) -> float:
+        if self.unread and not self._outage:
+            return 0.0
+        return min(self._next_check, self.deadline)
+
+    @property
+    def overdue(self) -> bool:
+        """Whether tasks are unfinished after a read that began too late."""
+        return bool(self.pending) and self._began >= self.deadline
+
+    def doubt(self, keys: Iterable[str]) -> None:
+        self.unread.update(dict.fromkeys(keys))
+
+    def begin_read(self) -> tuple[list[str], float]:
+        """Return the keys to read, and the time after which their survey must have begun."""
+        now = self._began = time.monotonic()
+        self._checking = now >= min(self._next_check, self.deadline)
+        keys = [
+            key for key in (self.pending if self._checking else self.unread) if key in self.pending
+        ]
+        # Waiters that only recheck can share a survey.
+        urgent = self.unread or now >= self.deadline
+        self.unread = {}
+        return keys, now if urgent else (self._checked + now) / 2
+
+    def end_read(self) -> None:
+        self._outage = None
+        if self._checking:
+            now = self._checked = time.monotonic()
+            self._next_check = now + max(self._recheck, (now - self._began) * REST_RATIO)
+
+    def fail_read(self, error: ConnectionFailed) -> None:
+        if isinstance(error, AuthenticationFailed):
+            raise error
+        if self._outage is None:
+            logger.warning("Still waiting for results, and trying again: %s", error)
+        self._outage = error
+        self.doubt(self.pending)
+        self._next_check = time.monotonic() + _RECONNECT_PAUSE
+        if time.monotonic() >= self.deadline:
+            raise self.timeout_error() from error
+
+    def timeout_error(self) -> Exception:
+        error: Exception = TimeoutError(f"The operation timed out. {self._outage or ''}".strip())
+        return error
+
+    def hear(self, notice: Notice | None) -> Iterator[Finished]:
+        if notice is None:
+            self._heard.clear()
+            self.doubt(self.pending)
+        elif notice.key in self.pending:
+            meta = self._decode(notice.body) if notice.body else None
+            doubtful = meta and notice.shared and meta["status"] in states.PROPAGATE_STATES
+            if meta is None or doubtful:
+                self._heard.discard(notice.key)
+                self.doubt([notice.key])
+            else:
+                self._heard.add(notice.key)
+                yield from self._accept(notice.key, notice.version, meta)
+
+    def see(self, key: str, value: Value) -> Iterator[Finished]:
+        if value.body and key in self.pending:
+            meta = self._decode(value.body)
+            # A state that was read cannot be put in order among those that were heard.
+            if key not in self._heard or meta["status"] in self._ready:
+                yield from self._accept(key, value.version, meta)
+
+    def _accept(self, key: str, version: str, meta: Meta) -> Iterator[Finished]:
+        if self._on_message and version != self.pending[key]:
+            self.pending[key] = version
+            self._on_message(meta)
+        if meta["status"] in self._ready:
+            del self.pending[key]
+            yield key, meta
