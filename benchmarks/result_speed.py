@@ -100,7 +100,9 @@ def main():
     if options.here:
         print(json.dumps(run_here(options.here)))
         return
-    if missing := servers.missing({"redis" if each == "redis" else "kubemq" for each in options.on}):
+    if missing := servers.missing(
+        {"redis" if each == "redis" else "kubemq" for each in options.on}
+    ):
         sys.exit("\n".join(missing))
     print(f"| Median (range) | {' | '.join(options.on)} |\n|---|{'---|' * len(options.on)}")
     for name in options.only:

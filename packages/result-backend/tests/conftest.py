@@ -1,8 +1,10 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from celery import Celery
+from kubemq.grpc import kubemq_pb2 as pb
 
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
@@ -47,8 +49,27 @@ def writer(make_app):
 
 
 @pytest.fixture
+def other_layout(layout):
+    """The options of a process that writes in the layout that the test's apps do not."""
+    return {"result_layout": "shared" if layout == "per-task" else "per-task"}
+
+
+@pytest.fixture
 def client(kubemq_url):
     return Client(Settings.read(kubemq_url, {}))
+
+
+@pytest.fixture
+def channels(kubemq_broker, kubemq_prefix):
+    """List the test's channels."""
+    return lambda: [name for name in kubemq_broker.channels() if kubemq_prefix in name]
+
+
+@pytest.fixture
+def restart(kubemq_broker):
+    if not hasattr(kubemq_broker, "restart"):
+        pytest.skip("this server is not ours to restart")
+    return kubemq_broker.restart
 
 
 @pytest.fixture
@@ -68,3 +89,95 @@ def together(pool):
         return list(pool.map(lambda item: (start.wait(), function(item))[1], items))
 
     return run
+
+
+class Relay(grpc.GenericRpcHandler):
+    """Stands between a client and the server, so that a test can delay, fail or drop its calls.
+
+    `on_call(name, request, forward)` serves each call that has one reply, and returns that. The
+    names are send, peek, take, event and survey. To fail a call, raise `Relay.Cut`.
+    """
+
+    class Cut(Exception):
+        def __init__(self, code=grpc.StatusCode.UNAVAILABLE):
+            self.code = code
+
+    def __init__(self, address):
+        self.on_call = lambda name, request, forward: forward()
+        sizes = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
+        self._upstream = grpc.insecure_channel(address, sizes)
+        self._server = grpc.server(ThreadPoolExecutor(16), [self], options=sizes)
+        self.url = f"kubemq://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def close(self):
+        self._server.stop(None).wait()
+        self._upstream.close()
+
+    def service(self, details):
+        path = details.method
+        if path.endswith(("SubscribeToEvents", "QueuesDownstream")):
+            return grpc.stream_stream_rpc_method_handler(lambda *call: self._stream(path, *call))
+        return grpc.unary_unary_rpc_method_handler(lambda *call: self._unary(path, *call))
+
+    def _stream(self, path, requests, context):
+        call = self._upstream.stream_stream(path)(requests)
+        context.add_callback(call.cancel)
+        try:
+            yield from call
+        except grpc.RpcError as error:
+            context.abort(error.code(), error.details())
+
+    def _unary(self, path, body, context):
+        def forward():
+            return self._upstream.unary_unary(path)(body, timeout=context.time_remaining())
+
+        try:
+            return self.on_call(*self._describe(path.rpartition("/")[2], body), forward)
+        except self.Cut as cut:
+            context.abort(cut.code, "cut by the test")
+        except grpc.RpcError as error:
+            context.abort(error.code(), error.details())
+
+    @staticmethod
+    def _describe(method, body):
+        match method:
+            case "SendQueueMessage":
+                return "send", pb.QueueMessage.FromString(body)
+            case "SendQueueMessagesBatch":
+                return "send", pb.QueueMessagesBatchRequest.FromString(body).Messages[0]
+            case "ReceiveQueueMessages":
+                request = pb.ReceiveQueueMessagesRequest.FromString(body)
+                return "peek" if request.IsPeak else "take", request
+            case "SendEvent":
+                return "event", pb.Event.FromString(body)
+        return {"QueuesInfo": "survey"}.get(method, method), None
+
+
+@pytest.fixture
+def relay(kubemq_address):
+    relay = Relay(kubemq_address)
+    yield relay
+    relay.close()
+
+
+class Stall:
+    """Holds up a relay's next removal from a channel until `resume` is set."""
+
+    def __init__(self, relay, channel, then_die):
+        self.reached, self.resume = threading.Event(), threading.Event()
+        self._relay, self._channel, self._then_die = relay, channel, then_die
+        relay.on_call = self._serve
+
+    def _serve(self, name, request, forward):
+        if self.reached.is_set() and self._then_die:
+            raise self._relay.Cut
+        if name == "take" and self._channel in request.Channel and not self.reached.is_set():
+            self.reached.set()
+            self.resume.wait(60)
+        return forward()
+
+
+@pytest.fixture
+def stall_removal(relay):
+    return lambda channel="", then_die=False: Stall(relay, channel, then_die)

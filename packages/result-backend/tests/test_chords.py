@@ -3,13 +3,14 @@
 import multiprocessing
 import os
 import signal
+import threading
 
 import pytest
 from celery import signals, states
 from celery.app.task import Context
 from celery.exceptions import ChordError
 
-from kubemq_celery_backend import _chord
+from kubemq_celery_backend import _chord, _log_channel
 
 
 @pytest.fixture
@@ -23,6 +24,13 @@ def bodies():
     signals.before_task_publish.connect(note, sender="body")
     yield sent
     signals.before_task_publish.disconnect(note, sender="body")
+
+
+@pytest.fixture
+def app(app):
+    """An app that has applied the chord "g"."""
+    app.backend.apply_chord(("g", []), None)
+    return app
 
 
 @pytest.fixture
@@ -66,6 +74,7 @@ def test_a_member_delivered_again_counts_once(app, finish, bodies):
 
 def test_members_that_finish_together_fire_once(app, finish, bodies, together):
     for group in "abcdefgh":
+        app.backend.apply_chord((group, []), None)
         app.backend.set_chord_size(group, 4)
         together(lambda number, group=group: finish(number, group), [0, 1, 2, 3, 3, 0])
     assert bodies == [[0, 1, 2, 3]] * 8
@@ -105,6 +114,62 @@ def test_a_chord_can_have_more_members_than_a_peek_can_show(app, finish, bodies)
     assert bodies == [list(range(1100))]
 
 
+def test_members_follow_the_layout_of_the_process_that_applied_the_chord(
+    app, make_app, other_layout, member, finish, bodies, channels, layout
+):
+    make_app(other_layout).backend.on_chord_part_return(member(0), states.SUCCESS, 0)
+    make_app(other_layout).backend.set_chord_size("g", 3)
+    finish(1)
+    make_app(other_layout).backend.on_chord_part_return(member(2), states.SUCCESS, 2)
+    assert bodies == [[0, 1, 2]]
+    assert sum("chord" in name for name in channels()) == (3 if layout == "per-task" else 0)
+
+
+def test_a_header_can_hold_more_than_one_reply_can(app, finish, bodies):
+    values = [f"{number:04}" * 250_000 for number in range(120)]
+    app.backend.set_chord_size("g", 120)
+    for number, value in enumerate(values):
+        finish(number, result=value)
+    assert bodies == [values]
+
+
+def test_a_log_of_uneven_results_can_be_read_in_pages_again_and_again(make_app, member, bodies):
+    backend = make_app({"max_receive_size": 9 * 2**20}).backend
+    values = ["large" * 700_000] * 3 + ["small"] * 30
+    backend.set_chord_size("g", 33)
+    for number in (*range(32), 0, 5, 32):
+        backend.on_chord_part_return(member(number), states.SUCCESS, values[number])
+    assert bodies == [values]
+
+
+def test_a_slow_firing_is_not_taken_over(
+    app, finish, bodies, relay, make_app, member, pool, monkeypatch
+):
+    monkeypatch.setattr(_chord, "LEASE", 1.0)
+    firing, renewals = threading.Event(), threading.Semaphore(0)
+
+    def count_renewals(name, request, forward):
+        reply = forward()
+        if name == "send" and firing.is_set():
+            renewals.release()
+        return reply
+
+    def take_two_leases(**_):
+        if not firing.is_set():
+            firing.set()
+            assert all(renewals.acquire(timeout=5) for _ in range(7))
+
+    relay.on_call = count_renewals
+    slow = make_app(url=relay.url).backend
+    app.backend.set_chord_size("g", 1)
+    signals.before_task_publish.connect(take_two_leases)
+    first = pool.submit(slow.on_chord_part_return, member(0), states.SUCCESS, 0)
+    assert firing.wait(30)
+    finish(0)
+    first.result(30)
+    assert bodies == [[0]]
+
+
 def test_a_failed_member_fails_the_body(app, member, finish, bodies):
     app.backend.set_chord_size("g", 2)
     app.backend.mark_as_failure("g0", KeyError("broken"), request=member(0))
@@ -129,7 +194,7 @@ def test_a_redelivery_fires_for_a_worker_that_died_firing(app, finish, bodies, m
         )
         finish(0)
 
-    monkeypatch.setattr(_chord, "_LEASE", 1.0)
+    monkeypatch.setattr(_chord, "LEASE", 1.0)
     app.backend.set_chord_size("g", 1)
     worker = multiprocessing.get_context("fork").Process(target=die_on_publishing, daemon=True)
     worker.start()
@@ -141,7 +206,7 @@ def test_a_redelivery_fires_for_a_worker_that_died_firing(app, finish, bodies, m
 
 @pytest.mark.kubemq(only="fake", retention_seconds=60)
 def test_a_chord_that_outlives_retention_fails(app, finish, kubemq_broker, monkeypatch):
-    monkeypatch.setattr(_chord, "_READ_WAIT", 1.0)
+    monkeypatch.setattr(_log_channel, "_READ_WAIT", 1.0)
     finish(0)
     kubemq_broker.advance(40)
     app.backend.set_chord_size("g", 2)

@@ -29,6 +29,7 @@ def test_each_serializer_carries_values_and_exceptions(make_app, serializer):
 
 @pytest.mark.skipif(not hasattr(Backend, "prepare_compression"), reason="new in Celery 5.7")
 @pytest.mark.parametrize("method", sorted(compression.encoders()))
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_each_compression_shrinks_what_is_stored(make_app, client, kubemq_prefix, method):
     make_app(result_compression=method).backend.mark_as_done("t", "a" * 100_000)
     assert make_app().AsyncResult("t").get(timeout=10) == "a" * 100_000
@@ -87,9 +88,27 @@ def test_large_states_replace_each_other(app, writer):
     assert app.AsyncResult("t").get(timeout=30) == value
 
 
+def test_three_million_accents_are_echoed_with_extended_results(make_app):
+    app, text = make_app(result_extended=True), "é" * 3_000_000
+    request = Context(task="echo", args=[text], kwargs={}, delivery_info={})
+    app.backend.mark_as_done("t", text, request)
+    result = make_app().AsyncResult("t")
+    assert (result.get(timeout=60), result.args) == (text, [text])
+
+
+def test_a_group_is_found_and_deleted_from_the_other_layout(app, make_app, other_layout):
+    other = make_app(other_layout)
+    app.GroupResult("g", [app.AsyncResult("a")]).save()
+    assert other.GroupResult.restore("g", app=other).results == ["a"]
+    other.GroupResult("g", [other.AsyncResult("b")]).save()
+    assert app.GroupResult.restore("g", app=app).results == ["b"]
+    app.GroupResult("g", []).delete()
+    assert other.GroupResult.restore("g", app=other) is None
+
+
 def test_a_result_past_the_limit_is_refused(writer):
-    with pytest.raises(EncodeError, match=r"takes \d+ bytes.*max_result_size.*33554432"):
-        writer.mark_as_done("t", "x" * 2**25)
+    with pytest.raises(EncodeError, match=r"takes \d+ bytes.*max_result_size.*50331648"):
+        writer.mark_as_done("t", "x" * 48 * 2**20)
 
 
 def test_a_failure_past_the_limit_is_still_a_failure(app, make_app):

@@ -4,8 +4,10 @@ from datetime import timedelta
 
 import pytest
 from celery import states
+from celery.exceptions import TimeoutError
 
-from kubemq_celery_common import KubeMQError, KubeMQWarning
+from kubemq_celery_backend import _value_channel
+from kubemq_celery_common import ConnectionFailed, KubeMQError, KubeMQWarning
 from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
 
@@ -26,6 +28,7 @@ def test_a_result_can_be_read_any_number_of_times(make_app, writer):
     assert writer.task_result_exists("t")
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_a_result_is_one_message_on_the_channel_of_its_task(writer, client, kubemq_prefix):
     writer.mark_as_started("t")
     writer.mark_as_done("t", 10)
@@ -68,6 +71,7 @@ def test_busy_readers_never_see_a_step_back(make_app, writer, pool):
         assert seen[-1] == 60
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_progress_leaves_only_the_latest_state(writer, client, kubemq_prefix):
     for step in range(100):
         writer.store_result("t", step, "PROGRESS")
@@ -104,6 +108,7 @@ def test_racing_writers_never_leave_a_task_without_a_state(app, writer, together
     assert app.AsyncResult("t").info[1] == 14
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_the_next_writer_finishes_for_one_that_died(app, writer, client, kubemq_prefix):
     writer.mark_as_started("t")
     success = writer.encode({"status": states.SUCCESS, "result": 5}).encode()
@@ -112,6 +117,7 @@ def test_the_next_writer_finishes_for_one_that_died(app, writer, client, kubemq_
     assert app.AsyncResult("t").get(timeout=10) == 5
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_a_success_that_was_stored_twice_is_read_and_forgotten_once(
     make_app, writer, client, kubemq_prefix
 ):
@@ -122,6 +128,7 @@ def test_a_success_that_was_stored_twice_is_read_and_forgotten_once(
     assert make_app().AsyncResult("t").state == states.PENDING
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_a_write_gets_past_any_number_of_markers(app, writer, client, kubemq_prefix):
     writer.mark_as_started("t")
     client.send_batch(record(f"{kubemq_prefix}t", "marker") for _ in range(140))
@@ -135,6 +142,86 @@ def test_a_forgotten_task_is_pending_and_its_id_can_be_used_again(make_app, writ
     assert make_app().AsyncResult("t").state == states.PENDING
     writer.mark_as_done("t", 2)
     assert make_app().AsyncResult("t").result == 2
+
+
+def test_reads_create_nothing(app, channels):
+    for number in range(300):
+        assert app.AsyncResult(f"made-up-{number}").state == states.PENDING
+    result = app.AsyncResult("unknown")
+    result.forget()
+    with pytest.raises(TimeoutError):
+        result.get(timeout=0.1)
+    assert not app.backend.task_result_exists("unknown")
+    assert app.GroupResult.restore("unknown", app=app) is None
+    app.GroupResult("unknown", []).delete()
+    assert channels() == []
+
+
+@pytest.mark.kubemq(only="fake", retention_seconds=60)
+def test_reading_an_old_id_stores_nothing(app, writer, kubemq_broker):
+    writer.mark_as_started("t")
+    writer.mark_as_done("t", "x" * 100_000)
+    kubemq_broker.advance(61)
+    assert app.AsyncResult("t").state == states.PENDING
+    app.AsyncResult("t").forget()
+    assert kubemq_broker.waiting() == []
+
+
+def test_a_loop_over_a_group_takes_few_surveys_and_the_next_is_fresh(make_app, writer, relay):
+    calls = []
+    relay.on_call = lambda name, request, forward: calls.append(name) or forward()
+    app = make_app(url=relay.url)
+    group = app.GroupResult("g", [app.AsyncResult(str(number)) for number in range(200)])
+    assert group.completed_count() == 0
+    assert calls.count("survey") < 50
+    writer.mark_as_done("0", 0)
+    assert group.completed_count() == 1
+
+
+def test_a_task_can_move_between_layouts(app, make_app, writer, other_layout):
+    other = make_app(other_layout).backend
+    steps = [(writer, states.STARTED), (other, "PROGRESS"), (writer, "MORE"), (other, "SUCCESS")]
+    for backend, state in steps:
+        backend.store_result("t", None, state)
+        assert [each.get_task_meta("t", False)["status"] for each in (writer, other)] == [state] * 2
+    writer.mark_as_failure("t", KeyError())
+    assert app.AsyncResult("t").state == states.SUCCESS
+    app.AsyncResult("t").forget()
+    assert [each.get_state("t") for each in (writer, other)] == [states.PENDING] * 2
+    writer.mark_as_done("t", 2)
+    assert other.get_result("t") == 2
+
+
+@pytest.mark.parametrize("layout", ["per-task"])
+@pytest.mark.parametrize(
+    "later", [["SUCCESS"], ["FAILURE"], ["PROGRESS"], ["PROGRESS", "SUCCESS"]], ids="-".join
+)
+def test_a_state_stands_against_a_writer_that_stalled_and_then_died(
+    app, make_app, writer, relay, stall_removal, pool, monkeypatch, later
+):
+    monkeypatch.setattr(_value_channel, "_TURN", 0.1)
+    writer.mark_as_started("t")
+    slow = make_app({"retry_policy": {"max_retries": 0}}, url=relay.url).backend
+    stall = stall_removal(then_die=True)
+    stalled = pool.submit(slow.store_result, "t", None, "SLOW")
+    assert stall.reached.wait(30)
+    for state in later:
+        writer.store_result("t", KeyError() if state == "FAILURE" else None, state)
+    stall.resume.set()
+    stalled.exception(30)
+    assert app.AsyncResult("t").state == later[-1]
+    app.AsyncResult("t").forget()
+    assert app.AsyncResult("t").state == states.PENDING
+
+
+@pytest.mark.parametrize("layout", ["per-task"])
+def test_a_write_that_gets_nowhere_ends(make_app, writer, relay, monkeypatch):
+    monkeypatch.setattr(_value_channel, "_TURN", 0.1)
+    writer.mark_as_started("t")
+    relay.on_call = lambda name, request, forward: b"" if name == "take" else forward()
+    options = {"connection_timeout": 0.5, "retry_policy": {"timeout": 0.1}}
+    with pytest.raises(ConnectionFailed, match=r"did not end within 0\.8 s"):
+        make_app(options, url=relay.url).backend.mark_as_done("t", 1)
 
 
 def test_forgetting_an_unknown_task_is_harmless(app):
@@ -164,7 +251,7 @@ def test_prefixes_keep_deployments_apart(make_app, writer, kubemq_prefix):
 
 
 @pytest.mark.parametrize(
-    ("version", "complaint"), [("2", "format 2.*Upgrade"), ("", "did not write")]
+    ("version", "complaint"), [("3", "format 3.*Upgrade"), ("", "did not write")]
 )
 def test_an_unknown_format_is_refused(app, client, kubemq_prefix, version, complaint):
     client.send(record(f"{kubemq_prefix}t", "final", b"{}", version))
@@ -220,6 +307,7 @@ def test_a_task_that_outlives_retention_still_gets_its_result(app, writer, kubem
     assert app.AsyncResult("t").result == 1
 
 
+@pytest.mark.parametrize("layout", ["per-task"])
 def test_readers_that_arrive_together_all_see_the_result(
     app, writer, client, kubemq_prefix, together
 ):

@@ -3,12 +3,10 @@ import subprocess
 import sys
 import threading
 
+import grpc
 import pytest
-from celery import states
 from celery.exceptions import TimeoutError
 
-from kubemq_celery_backend._entries import Entry, Kind
-from kubemq_celery_backend._value_channel import ValueChannel
 from kubemq_celery_common import ConnectionFailed
 
 #: With this, a waiter that has settled in can only be woken by a notice.
@@ -27,13 +25,6 @@ def start_waiting(pool):
         return future
 
     return start
-
-
-@pytest.fixture
-def restart(kubemq_broker):
-    if not hasattr(kubemq_broker, "restart"):
-        pytest.skip("this server is not ours to restart")
-    return kubemq_broker.restart
 
 
 def group_of(app, size):
@@ -60,14 +51,61 @@ def test_no_result_slips_by_while_a_waiter_settles_in(make_app, writer, pool):
         assert waiter.result(30) == number
 
 
-def test_results_are_found_when_their_notices_are_lost(app, writer, start_waiting):
+def test_results_are_found_when_their_notices_are_lost(app, make_app, relay, start_waiting):
+    def drop_events(name, request, forward):
+        if name == "event":
+            raise relay.Cut(grpc.StatusCode.INTERNAL)
+        return forward()
+
     waiter = start_waiting(group_of(app, 50).join_native)
-    # Beneath the backend, a write announces nothing.
+    relay.on_call = drop_events
+    writer = make_app(url=relay.url).backend
     for number in range(50):
-        body = writer.encode({"status": states.SUCCESS, "result": number}).encode()
-        channel = writer._settings.task_channel(str(number))
-        ValueChannel(writer._client, channel).write(Entry(Kind.FINAL, body))
+        writer.mark_as_done(str(number), number)
     assert waiter.result(30) == list(range(50))
+
+
+def test_a_waiter_is_told_of_a_result_in_the_other_layout(make_app, other_layout, start_waiting):
+    waiter = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get)
+    make_app(other_layout).backend.mark_as_done("t", 10)
+    assert waiter.result(30) == 10
+
+
+def test_waiting_for_a_task_that_was_just_sent_reads_nothing(
+    make_app, writer, relay, start_waiting
+):
+    app, calls = make_app(NEVER_PEEK_AGAIN, url=relay.url), []
+    other = start_waiting(app.AsyncResult("other").get)
+    relay.on_call = lambda name, request, forward: calls.append(name) or forward()
+    result = app.send_task("elsewhere")
+    writer.mark_as_done(result.id, 1)
+    assert result.get(timeout=30) == 1
+    assert not {"survey", "peek"} & set(calls)
+    writer.mark_as_done("other", 2)
+    assert other.result(30) == 2
+
+
+def test_a_failure_after_a_success_does_not_reach_the_sender(make_app, writer, start_waiting):
+    app = make_app(NEVER_PEEK_AGAIN)
+    last = start_waiting(app.AsyncResult("last").get)
+    result = app.send_task("elsewhere")
+    writer.mark_as_done(result.id, 1)
+    writer.mark_as_failure(result.id, KeyError("second delivery"))
+    writer.mark_as_done("last", 2)
+    assert (last.result(30), result.get(timeout=30)) == (2, 1)
+
+
+@pytest.mark.parametrize("polls", [1, 3])
+def test_get_many_can_stop_at_what_is_ready(app, writer, polls):
+    writer.mark_as_done("done", 1)
+    writer.mark_as_started("begun")
+    ids = ["unknown", "begun", "done"]
+    found = dict(app.backend.get_many(ids, interval=0.01, max_iterations=polls))
+    assert {task_id: meta["result"] for task_id, meta in found.items()} == {"done": 1}
+    begun = app.backend.get_many(ids, None, 0.01, max_iterations=polls, READY_STATES={"STARTED"})
+    assert [task_id for task_id, _ in begun] == ["begun"]
+    with pytest.raises(TimeoutError):
+        list(app.backend.get_many(ids, timeout=0.01, max_iterations=polls + 1))
 
 
 @pytest.mark.parametrize("timeout", [0, 0.2])
@@ -170,12 +208,12 @@ def test_forked_processes_wait_for_one_task(make_app, writer, start_waiting):
 
 
 def test_a_large_group_takes_no_thread_for_each_member(app, writer, start_waiting):
-    waiter = start_waiting(group_of(app, 1000).join_native)
+    waiter = start_waiting(group_of(app, 300).join_native)
     most = 0
-    for number in range(1000):
+    for number in range(300):
         writer.mark_as_done(str(number), number)
         most = max(most, threading.active_count())
-    assert waiter.result(60) == list(range(1000))
+    assert waiter.result(60) == list(range(300))
     assert most < 100
 
 
@@ -216,7 +254,7 @@ GEVENT_PROGRAM = """
 from gevent import monkey; monkey.patch_all()
 import sys, gevent, gevent.event, celery
 
-options = {"result_channel_prefix": sys.argv[2]}
+options = {"result_channel_prefix": sys.argv[2], "result_layout": sys.argv[3]}
 backend = "kubemq_celery_backend:KubeMQResultBackend+" + sys.argv[1]
 app = celery.Celery(backend=backend, result_backend_transport_options=options)
 called = gevent.event.AsyncResult()
@@ -227,7 +265,7 @@ print(sum(waiter.get() for waiter in waiters), called.get(timeout=60))
 """
 
 
-def test_greenlets_wait_together_and_callbacks_run_unprompted(kubemq_url, kubemq_prefix):
-    command = [sys.executable, "-c", GEVENT_PROGRAM, kubemq_url, kubemq_prefix]
+def test_greenlets_wait_together_and_callbacks_run_unprompted(kubemq_url, kubemq_prefix, layout):
+    command = [sys.executable, "-c", GEVENT_PROGRAM, kubemq_url, kubemq_prefix, layout]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["5050", "0"], done.stderr

@@ -37,6 +37,8 @@ _CHECK_ONE_IN = 64
 #: leaves a peek room for those that were stored twice.
 _VOLUME_SPAN = 65_536
 _PACKING_LEASE = 5.0
+#: Seconds for which entries may be in a packer's hands alone. Its removal takes at most 1.
+_LONGEST_GAP = 5.0
 _CACHED_BYTES = 16 * 2**20
 #: What Python spends on an entry beside its body, roughly.
 _ENTRY_BYTES = 500
@@ -120,7 +122,7 @@ class Shards:
     def _doubt(self, shard: int, gap: Pack, survey: Survey) -> None:
         """Entries are missing. They have just been packed, unless they stay missing."""
         what = f"Entries {gap.first} to {gap.last} of {self._inboxes[shard]!r} are missing"
-        if survey.unsettled_for > _PACKING_LEASE:
+        if survey.unsettled_for > _LONGEST_GAP:
             # An empty pack spares every later reader this wait, and hides nothing that turns up.
             logger.error("%s. The server has dropped them; check its STORE_MAX_ limits.", what)
             self._store(shard, gap)

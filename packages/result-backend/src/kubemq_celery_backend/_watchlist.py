@@ -5,6 +5,7 @@ again now and then.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
@@ -48,7 +49,7 @@ class Watchlist:
         now = time.monotonic()
         self.deadline = now + timeout
         self._checked, self._next_check = now, now + recheck
-        self._began, self._checking = now, False
+        self._began, self._checking = -math.inf, False
         self._outage: ConnectionFailed | None = None
 
     @property
