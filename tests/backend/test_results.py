@@ -46,7 +46,7 @@ def test_every_kind_of_failure_reaches_the_caller(deployment):
         failed.get(timeout=60)
     assert "raise KeyError(message)" in failed.traceback
     with pytest.raises(EncodeError, match="max_result_size"):
-        deployment.send("inflate", 2**25).get(timeout=60)
+        deployment.send("inflate", 48 * 2**20).get(timeout=60)
     with pytest.raises(TaskRevokedError):
         deployment.send("add", 1, 1, expires=-1).get(timeout=60)
     with pytest.raises(WorkerLostError):

@@ -69,6 +69,7 @@ def run_class(node, source, options, reports):
     command = [sys.executable, "-m", "pytest", node, "-v", "-ra", f"--junitxml={report}"]
     command += ["-c", HERE / "pytest.ini", f"--rootdir={source}", "-k", options.k]
     command += ["-p", "celery.contrib.pytest", "-p", "kubemq_celery", "-p", "redis_alias"]
+    command += ["-p", "result_layout"]
     # Celery's test tasks keep notes in Redis, whatever the broker.
     with servers.redis() as redis_url, broker_url(options.on, redis_url) as url:
         environment = {
@@ -76,6 +77,7 @@ def run_class(node, source, options, reports):
             "PYTHONPATH": os.pathsep.join([str(source), str(HERE), *sys.path[1:]]),
             "TEST_BROKER": url,
             "TEST_BACKEND": f"redis-by-name+{url}" if options.unskip else url,
+            "TEST_RESULT_LAYOUT": options.layout,
             "REDIS_HOST": "127.0.0.1",
             "REDIS_PORT": str(urlsplit(redis_url).port),
         }
@@ -104,6 +106,7 @@ def run_suite(project, options):
     files = [source / "t" / "integration" / name for name in CELERY_FILES]
     files = files if project == "celery" else [HERE / "kombu_cases.py"]
     label = "server" if "://" in options.on else options.on
+    label += "-shared" if options.layout == "shared" else ""
     reports = BUILD / "reports" / f"{project}-{label}{'-unskip' if options.unskip else ''}"
     reports.mkdir(parents=True, exist_ok=True)
     classes = {node.rpartition("::")[2]: node for path in files for node in classes_in(path)}
@@ -145,6 +148,13 @@ def main():
         action="store_true",
         help="also run the cases that skip themselves unless the backend's URL starts with redis",
     )
+    parser.add_argument(
+        "--layout",
+        choices=["per-task", "shared"],
+        default="per-task",
+        type=lambda text: text.strip().lower(),
+        help="the backend's result_layout",
+    )
     options = parser.parse_args()
     if "://" not in options.on:
         options.on = options.on.lower()
@@ -152,8 +162,8 @@ def main():
             parser.error(f"--on takes fake, process, redis or a URL, not {options.on!r}")
     if options.on == "process" and not os.environ.get("KUBEMQ_SERVER_BIN"):
         parser.error("--on process needs the server's path in KUBEMQ_SERVER_BIN")
-    if options.on == "redis" and options.unskip:
-        parser.error("--unskip is for KubeMQ")
+    if options.on == "redis" and (options.unskip or options.layout == "shared"):
+        parser.error("--unskip and --layout are for KubeMQ")
     if not shutil.which("redis-server"):
         parser.error("redis-server is not installed, and Celery's test tasks keep notes in Redis")
     suites = [options.suite] if options.suite else ["kombu", "celery"]

@@ -129,10 +129,11 @@ class Listener:
             for hearer, keys in self._hearers.items():
                 if key in keys:
                     hearer(notice)
+            unwanted = None
             if not self._hearers and self.active and time.monotonic() > self._last_wanted + _LINGER:
-                assert self._subscription
-                self._subscription.result().close()
-                self._subscription = None
+                unwanted, self._subscription = self._subscription, None
+        if unwanted:
+            unwanted.result().close()
 
     def _fail(self, error: KubeMQError) -> None:
         with self._lock:

@@ -26,6 +26,8 @@ PEEK_LIMIT = 1024
 FIRST_PATIENCE = 0.08
 #: Whole seconds for a peek that must succeed. The server offers hidden messages again within 2.
 _LAST_PATIENCE = 3
+#: A server that has lost its store uses sequence numbers again. It takes this long to restart.
+_RESTART_SECONDS = 1.0
 _CACHED_BYTES = 32 * 2**20
 #: What Python spends on a message beside its body, roughly.
 _MESSAGE_BYTES = 500
@@ -52,6 +54,7 @@ class Surveyor:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._views: Cache[tuple[object, Any]] = Cache(_CACHED_BYTES)
+        self._server_started, self._pinged = 0, -math.inf
         self.latest: Survey | None = None
 
     def survey(self, since: float = math.inf) -> Survey | None:
@@ -62,7 +65,9 @@ class Surveyor:
         census = take_census(self._client)
         if census is None:
             return None
-        self.latest = survey = Survey(began, self._client.ping().started, census)
+        if began > self._pinged + _RESTART_SECONDS:
+            self._server_started, self._pinged = self._client.ping().started, began
+        self.latest = survey = Survey(began, self._server_started, census)
         return survey
 
     def require(self, since: float = math.inf) -> Survey:

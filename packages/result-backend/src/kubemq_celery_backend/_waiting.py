@@ -39,16 +39,12 @@ class Wait:
 
     def _wait(self) -> Iterator[Finished]:
         watchlist = self._list
-        if watchlist.pending and not self._listener.active:
-            # Results that are there already need no subscription.
-            watchlist.doubt(watchlist.pending)
-            yield from self._read(listen=False)
         watchlist.doubt(self._listener.join(self._notices.put, watchlist.pending))
         try:
             while watchlist.pending and not watchlist.overdue:
                 yield from self._hear(min(watchlist.next_read, self._next_interval))
                 if watchlist.pending and time.monotonic() >= watchlist.next_read:
-                    yield from self._read(listen=True)
+                    yield from self._read()
                 if watchlist.pending:
                     self._keep_interval()
         finally:
@@ -62,10 +58,9 @@ class Wait:
         for _ in range(self._notices.qsize()):
             yield from self._list.hear(self._notices.get())
 
-    def _read(self, *, listen: bool) -> Iterator[Finished]:
+    def _read(self) -> Iterator[Finished]:
         try:
-            if listen:
-                self._listener.connect()
+            self._listener.connect()
             keys, since = self._list.begin_read()
             for key, value in self._store.read(keys, self._store.surveyor.survey(since)):
                 if not self._notices.empty():
