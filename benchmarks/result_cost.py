@@ -1,4 +1,4 @@
-"""What stored results cost a real KubeMQ server, and what the backend's calls take.
+"""What the per-task layout costs a real KubeMQ server, and what calls take in each layout.
 
     KUBEMQ_SERVER_BIN=/path/to/kubemq python -m benchmarks.result_cost
 
@@ -83,10 +83,9 @@ def calls(app):
     print("| Call | Median, ms | 99th percentile, ms |\n|---|---|---|")
     timed("Store a task's first state", lambda task_id: backend.mark_as_done(task_id, 1), done)
     timed("Read a state", read, done)
-    timed("Read an unknown task, first time", read, unknown)
-    timed("Read an unknown task again", read, unknown)
-    timed("Replace a state", lambda step: backend.store_result(busy, step, "PROGRESS"), range(5000))
-    timed("Read after 5,000 updates", read, [busy] * 200)
+    timed("Read an unknown task", read, unknown)
+    timed("Replace a state", lambda step: backend.store_result(busy, step, "PROGRESS"), range(1000))
+    timed("Read after 1,000 updates", read, [busy] * 200)
     timed("Forget", backend.forget, done)
 
 
@@ -98,6 +97,7 @@ def chords(app, sizes):
     for size in sizes:
         group_id, body = new_id(), app.signature("body")
         started = time.perf_counter()
+        app.backend.apply_chord((group_id, []), body)
         app.backend.set_chord_size(group_id, size)
         for index in range(size):
             request = Context(id=new_id(), group=group_id, group_index=index, chord=body)
@@ -115,11 +115,13 @@ def main():
     options = parser.parse_args()
     if not (binary := os.environ.get("KUBEMQ_SERVER_BIN")):
         parser.error("set KUBEMQ_SERVER_BIN to the path of a KubeMQ server")
-    if options.only != "storage":
+    for layout in ("per-task", "shared") if options.only != "storage" else ():
+        print(f"\nThe {layout} layout:\n")
         with KubeMQProcess(binary) as server:
             app = Celery(broker="memory://localhost", backend=server.url)
+            app.conf.result_backend_transport_options = {"result_layout": layout}
             calls(app)
-            chords(app, [10, 100, 1000, 10_000])
+            chords(app, [10, 100, 1000])
     if options.only != "calls":
         with KubeMQProcess(binary) as server:
             storage(server, Celery(backend=server.url), options.results, options.settle)

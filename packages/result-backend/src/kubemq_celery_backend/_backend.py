@@ -235,7 +235,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             chord.set_layout(ensure_bytes(self.encode(layout)))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._chords.find(group_id).set_size(chord_size)
+        self._chords.set_size(group_id, chord_size)
 
     def add_to_chord(self, chord_id: str, result: Any) -> None:
         self._chords.find(chord_id).add_member()

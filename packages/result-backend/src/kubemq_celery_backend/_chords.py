@@ -23,6 +23,15 @@ class Chords:
             self._store.warn_if_crowded()
         return self.find(group_id)
 
+    def set_size(self, group_id: str, size: int) -> None:
+        chord = self.find(group_id)
+        if self._store.shared and isinstance(chord, ChannelChord):
+            # Celery also gives a size for each group inside a header, to which nothing reports.
+            log = self._store.settings.group_channel(group_id, "chord-log")
+            if not self._persist(self._store.surveyor.require).census[log].waiting:
+                chord = self.begin(group_id)
+        chord.set_size(size)
+
     def find(self, group_id: str) -> Chord:
         shared = self._is_shared.get(group_id)
         if shared is None:

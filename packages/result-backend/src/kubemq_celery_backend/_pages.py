@@ -7,6 +7,7 @@ can keep it small enough for one peek.
 import os
 import secrets
 import threading
+from dataclasses import replace
 from functools import partial
 
 from kubemq_celery_common.client import Client
@@ -57,8 +58,9 @@ class Pages:
     def _get(self, address: str, survey: Survey) -> bytes:
         page, _, name = address.partition("/")
         channel = self._settings.shared_channel("page", page)
-        body = self._surveyor.view(channel, survey, _by_name).get(name, b"")
-        if not body and not survey.patience:
+        # Nothing is removed from a page, so a slow answer only means a large one.
+        body = self._surveyor.view(channel, replace(survey, patience=1), _by_name).get(name, b"")
+        if not body and not survey.unsettled_for:
             raise Unsettled(f"{channel!r} was written after it was surveyed")
         return body
 

@@ -85,7 +85,7 @@ class Shards:
         inbox = self._inboxes[shard]
         while survey.census[inbox].waiting > PEEK_LIMIT:
             if not self._pack(shard):
-                raise Unsettled(f"{inbox!r} is too full to read, and another process is packing it")
+                raise Unsettled(f"{inbox!r} is too full to read, and has yet to be packed")
             survey = replace(self._surveyor.require(), patience=survey.patience)
         _, _, first, last = survey.census[inbox]
         if not last:
@@ -130,7 +130,7 @@ class Shards:
             raise Unsettled(what)
 
     def _pack(self, shard: int) -> bool:
-        """Pack the oldest entries of an inbox, unless another process holds the lock."""
+        """Pack the oldest entries of an inbox, and tell whether that removed any."""
         lock = Lock(self._client, self._settings.shared_channel("packing"), _PACKING_LEASE)
         held = lock.read()
         if (held.kind is Kind.FINAL and not held.expired(time.time())) or not lock.acquire():
@@ -139,6 +139,7 @@ class Shards:
         messages = self._surveyor.settle(
             self._surveyor.require(), partial(self._surveyor.peek, inbox)
         )
+        removed = []
         if len(messages) >= _PACK_AT:
             self._copy(shard, messages)
             # Removal cannot name its messages, so make sure that nobody else has done it.
@@ -150,7 +151,7 @@ class Shards:
                 # There are others only if this process stalled for a whole lease just now.
                 self._copy(shard, [each for each in removed if each.sequence not in copied])
         lock.release()
-        return True
+        return bool(removed)
 
     def _copy(self, shard: int, messages: list[Message]) -> None:
         for run in runs(map(Entry.from_message, messages)):
