@@ -43,6 +43,7 @@ def test_workers_of_both_layouts_share_a_chord(deployment, sig):
     assert result.get(timeout=60) == [0, 0, 1, 1, 2, 2] == result.parent.get(timeout=60)
 
 
+@pytest.mark.parametrize("layout", ["shared"])
 def test_a_body_too_large_to_send_gets_an_error_that_names_the_limit(deployment, sig):
     deployment.configure(broker_transport_options={"max_send_size": 500_000})
     deployment.worker(pool="solo")

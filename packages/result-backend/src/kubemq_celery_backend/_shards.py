@@ -101,15 +101,17 @@ class Shards:
         ]
         if gap := first_gap([*spans, *((each.first, each.last) for each in packs)], first, last):
             self._doubt(shard, Pack(*gap), survey)
-        found = {}
-        for key in keys:
-            fingerprint = place_of(key).fingerprint
-            sources = [
-                self._open(each, survey) for each in packs if fingerprint in each.fingerprints
-            ]
-            entries = (entry for source in (*sources, recent) for entry in source.get(key, ()))
-            found[key] = _in_order(entry for entry in entries if entry.sequence >= first)
-        return found
+        found = {key: list(recent.get(key, ())) for key in keys}
+        fingerprints = {key: place_of(key).fingerprint for key in keys}
+        for pack in packs:
+            if likely := [key for key, mark in fingerprints.items() if mark in pack.fingerprints]:
+                packed = self._open(pack, survey)
+                for key in likely:
+                    found[key] += packed.get(key, ())
+        return {
+            key: _in_order(each for each in entries if each.sequence >= first)
+            for key, entries in found.items()
+        }
 
     def _open(self, pack: Pack, survey: Survey) -> ByKey:
         if known := self._unpacked.get(pack.id):
