@@ -33,7 +33,7 @@ from .result_cost import new_id, usage
 #: What an inbox holds on average when a writer finds it due.
 ROUND = SHARDS * (_shards._PACK_AT + _shards._CHECK_ONE_IN)
 READERS = 15
-POLLS = 5000
+POLLS = 10_000
 
 #: Prints the milliseconds from a new app's first call to the value, connecting included.
 READER = """

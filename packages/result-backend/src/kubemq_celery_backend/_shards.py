@@ -25,7 +25,7 @@ from ._lock import Lock
 from ._packs import SHARDS, ByKey, Pack, by_key, first_gap, place_of, runs, unpack
 from ._pages import INLINE_BYTES, Pages
 from ._settings import BackendSettings
-from ._survey import PEEK_LIMIT, Survey, Surveyor, Unsettled
+from ._survey import OVERHEAD_BYTES, PEEK_LIMIT, Survey, Surveyor, Unsettled
 
 logger = logging.getLogger(__package__)
 
@@ -40,8 +40,6 @@ _PACKING_LEASE = 5.0
 #: Seconds for which entries may be in a packer's hands alone. Its removal takes at most 1.
 _LONGEST_GAP = 5.0
 _CACHED_BYTES = 16 * 2**20
-#: What Python spends on an entry beside its body, roughly.
-_ENTRY_BYTES = 500
 
 
 class Shards:
@@ -49,6 +47,7 @@ class Shards:
         self._client, self._settings, self._surveyor = client, settings, surveyor
         self._inboxes = [settings.shared_channel("inbox", shard) for shard in range(SHARDS)]
         self._unpacked: Cache[ByKey] = Cache(_CACHED_BYTES)
+        self._outlines: Cache[tuple[object, list[Pack]]] = Cache(_CACHED_BYTES)
         self.pages = Pages(client, settings, surveyor)
 
     def append(self, key: str, entry: Entry) -> None:
@@ -91,21 +90,17 @@ class Shards:
         if not last:
             return {key: [] for key in keys}
         recent, spans = self._surveyor.view(inbox, survey, _parse_inbox)
-        packs = [
-            pack
-            # A pack is on the volume of its first entry, which may have gone before the others.
-            for volume in range(
-                max(first - PEEK_LIMIT, 0) // _VOLUME_SPAN, last // _VOLUME_SPAN + 1
-            )
-            for pack in self._surveyor.view(self._volume(shard, volume), survey, _parse_volume)
-        ]
-        if gap := first_gap([*spans, *((each.first, each.last) for each in packs)], first, last):
+        # A pack is on the volume of its first entry, which may have gone before the others.
+        numbers = range(max(first - PEEK_LIMIT, 0) // _VOLUME_SPAN, last // _VOLUME_SPAN + 1)
+        volumes = [self._volume(shard, number) for number in numbers]
+        packs = [(volume, pack) for volume in volumes for pack in self._outline(volume, survey)]
+        if gap := first_gap([*spans, *((each.first, each.last) for _, each in packs)], first, last):
             self._doubt(shard, Pack(*gap), survey)
         found = {key: list(recent.get(key, ())) for key in keys}
         fingerprints = {key: place_of(key).fingerprint for key in keys}
-        for pack in packs:
+        for volume, pack in packs:
             if likely := [key for key, mark in fingerprints.items() if mark in pack.fingerprints]:
-                packed = self._open(pack, survey)
+                packed = self._open(volume, pack, survey)
                 for key in likely:
                     found[key] += packed.get(key, ())
         return {
@@ -113,12 +108,27 @@ class Shards:
             for key, entries in found.items()
         }
 
-    def _open(self, pack: Pack, survey: Survey) -> ByKey:
+    def _outline(self, volume: str, survey: Survey) -> list[Pack]:
+        """Return a volume's packs without their contents, which a pending task's poll can spare."""
+        known = self._outlines.get(volume)
+        if known and known[0] == survey.version_of(volume):
+            return known[1]
+        whole = self._surveyor.view(volume, survey, _parse_volume)
+        packs = [each._replace(contents=b"") for each in whole.values()]
+        weight = sum(len(each.fingerprints) + OVERHEAD_BYTES for each in packs)
+        return self._outlines.put(volume, (survey.version_of(volume), packs), weight + 1)[1]
+
+    def _open(self, volume: str, pack: Pack, survey: Survey) -> ByKey:
         if known := self._unpacked.get(pack.id):
             return known
-        contents = self.pages.get(pack.page, survey) if pack.page else pack.contents
+        if pack.page:
+            contents = self.pages.get(pack.page, survey)
+        else:
+            contents = (
+                self._surveyor.view(volume, survey, _parse_volume).get(pack.id, pack).contents
+            )
         entries = list(unpack(contents)) if contents else []
-        weight = sum(len(each.body) + _ENTRY_BYTES for each in entries)
+        weight = sum(len(each.body) + OVERHEAD_BYTES for each in entries)
         return self._unpacked.put(pack.id, by_key(entries), weight)
 
     def _doubt(self, shard: int, gap: Pack, survey: Survey) -> None:
@@ -177,8 +187,8 @@ def _parse_inbox(messages: list[Message]) -> tuple[ByKey, list[tuple[int, int]]]
     return by_key(entries), [(run[0].sequence, run[-1].sequence) for run in runs(entries)]
 
 
-def _parse_volume(messages: list[Message]) -> list[Pack]:
-    return list(map(Pack.from_message, messages))
+def _parse_volume(messages: list[Message]) -> dict[str, Pack]:
+    return {each.id: Pack.from_message(each) for each in messages}
 
 
 def _in_order(entries: Iterable[Entry]) -> list[Entry]:

@@ -30,7 +30,7 @@ _LAST_PATIENCE = 3
 _RESTART_SECONDS = 1.0
 _CACHED_BYTES = 32 * 2**20
 #: What Python spends on a message beside its body, roughly.
-_MESSAGE_BYTES = 500
+OVERHEAD_BYTES = 500
 
 
 class Unsettled(ConnectionFailed):
@@ -48,6 +48,10 @@ class Survey:
     patience: float = 0.0
     #: Seconds for which the reader has had the same complaint about earlier surveys.
     unsettled_for: float = 0.0
+
+    def version_of(self, channel: str) -> object:
+        """Return a value that changes whenever the channel's messages do."""
+        return self.server_started, self.census[channel]
 
 
 class Surveyor:
@@ -97,13 +101,13 @@ class Surveyor:
 
     def view(self, channel: str, survey: Survey, parse: Callable[[list[Message]], T]) -> T:
         """Return `parse` of the channel's messages, peeking only if it has changed."""
-        version = survey.server_started, survey.census[channel]
+        version = survey.version_of(channel)
         cached = self._views.get(channel)
         if cached and cached[0] == version:
             known: T = cached[1]
             return known
         messages = self.peek(channel, survey)
-        weight = sum(len(each.body) + _MESSAGE_BYTES for each in messages)
+        weight = sum(len(each.body) + OVERHEAD_BYTES for each in messages)
         parsed = parse(messages)
         if messages:
             self._views.put(channel, (version, parsed), weight)
