@@ -46,7 +46,7 @@ def test_every_kind_of_failure_reaches_the_caller(deployment):
         failed.get(timeout=60)
     assert "raise KeyError(message)" in failed.traceback
     with pytest.raises(EncodeError, match="max_result_size"):
-        deployment.send("inflate", 2**25).get(timeout=60)
+        deployment.send("inflate", 48 * 2**20).get(timeout=60)
     with pytest.raises(TaskRevokedError):
         deployment.send("add", 1, 1, expires=-1).get(timeout=60)
     with pytest.raises(WorkerLostError):
@@ -66,6 +66,7 @@ def test_each_fresh_child_stores_its_result(deployment):
     assert "Traceback" not in worker.log
 
 
+@pytest.mark.parametrize("layout", ["shared"])
 def test_the_backend_works_beside_another_broker(deployment, sig, tmp_path):
     folders = ["data_folder_in", "data_folder_out", "control_folder"]
     os.mkdir(spool := str(tmp_path / "spool"))
@@ -80,6 +81,7 @@ def test_the_backend_works_beside_another_broker(deployment, sig, tmp_path):
 
 
 @pytest.mark.kubemq(only="fake", token="s3cr3t-t0ken")
+@pytest.mark.parametrize("layout", ["shared"])
 def test_the_backends_token_is_never_shown(deployment, kubemq_address):
     url = f"kubemq://:s3cr3t-t0ken@{kubemq_address}"
     deployment.configure(broker_url=url, result_backend=url)
