@@ -121,3 +121,4 @@ def test_a_fastapi_route_starts_a_task_and_another_reports_it(start, port):
     job = request(port, "/jobs?text=hello", b"")
     digest = hashlib.sha256(b"hello").hexdigest()
     assert result_of(port, job) == {"state": "SUCCESS", "result": digest}
+    assert request(port, f"/jobs/{job['id']}/result") == {"result": digest}

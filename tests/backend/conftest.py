@@ -1,19 +1,6 @@
-import subprocess
-
 import pytest
 
-from tests.support.deployment import ROOT
-
 from . import tasks
-
-
-@pytest.fixture(scope="session")
-def released(tmp_path_factory):
-    """The source folders of the first release, for PYTHONPATH."""
-    folder = tmp_path_factory.mktemp("released")
-    archive = subprocess.check_output(["git", "archive", "d475748", "packages"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return sorted(folder.glob("packages/*/src"))
 
 
 @pytest.fixture(params=["per-task", "shared"])

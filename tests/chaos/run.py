@@ -1,4 +1,4 @@
-"""One seeded, bounded chaos run, all on loopback, with ``celery kubemq repair --watch`` beside it."""
+"""One seeded, bounded chaos run, all on loopback, beside ``celery kubemq repair --watch``."""
 
 import contextlib
 import random

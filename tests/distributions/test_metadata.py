@@ -1,6 +1,8 @@
 """What is written down twice says the same thing."""
 
+import ast
 import sys
+from importlib import import_module
 
 import pytest
 from packaging.requirements import Requirement
@@ -66,3 +68,16 @@ def test_the_distributions_claim_the_same_pythons():
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_distribution_has_the_repositorys_licence(folder):
     assert (folder / "LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+
+
+@pytest.mark.parametrize("package", ["transport", "result-backend"])
+def test_a_sibling_imports_from_common_only_what_common_declares(package):
+    used = set()
+    for path in (ROOT / "packages" / package / "src").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and "celery_common" in (node.module or ""):
+                used |= {(node.module, each.name) for each in node.names}
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "values":
+                used.add(("kubemq_celery_common.values", node.attr))
+    used.remove(("kubemq_celery_common", "values"))
+    assert {each for each in used if each[1] not in import_module(each[0]).__all__} == set()

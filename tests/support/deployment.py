@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from celery import Celery
+from kombu.exceptions import ChannelError
 
 import kubemq_celery  # noqa: F401
 
@@ -190,8 +191,10 @@ class Deployment:
 
     def size(self, queue=None):
         with self.app.connection_for_write() as connection:
-            channel = connection.default_channel
-            return channel.queue_declare(queue or self.queue, passive=True).message_count
+            with contextlib.suppress(ChannelError):  # Nothing has made the queue yet.
+                channel = connection.default_channel
+                return channel.queue_declare(queue or self.queue, passive=True).message_count
+        return 0
 
     def logs(self):
         return "\n".join(f"--- {each.name}\n{each.log[-3000:]}" for each in self.processes)

@@ -1,5 +1,6 @@
 """Tasks that write each start and end to a ledger file, so tests need no result backend."""
 
+import itertools
 import json
 import os
 import signal
@@ -59,3 +60,9 @@ def kill_worker(self, key):
 def spawn(self, key):
     work.delay(key)
     return os.getpid()
+
+
+@shared_task(name="report_progress", bind=True)
+def report_progress(self):
+    for step in itertools.count():
+        self.update_state(state="PROGRESS", meta={"step": step})

@@ -12,8 +12,9 @@ from kubemq_celery_common.settings import Settings
 
 
 def publish(connection, queue, count):
+    queue(connection).declare()
     for number in range(count):
-        connection.Producer().publish(number, routing_key=queue.name, declare=[queue])
+        connection.Producer().publish(number, routing_key=queue.name)
 
 
 def drain(connection, queue, count):

@@ -112,12 +112,12 @@ class Link:
         self.queues_id = client_id(settings.client_id_prefix, "queues")
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
         self.limits: Limits | None = None
-        self.lacks_queues_info = False
+        self._lacks_queues_info = False
         #: The server's clock less our monotonic one, as of its last stamp on a send.
         self.clock_offset: float | None = None
         channel = _dial(settings)
         self.stub: Any = kubemqStub(channel)  # type: ignore[no-untyped-call]
-        self.queues_info = channel.unary_unary(
+        self._queues_info = channel.unary_unary(
             "/kubemq.kubemq/QueuesInfo",
             _wire.QueuesInfoRequest.SerializeToString,
             _wire.QueuesInfoReply.FromString,
@@ -147,6 +147,18 @@ class Link:
             if error.code() in _wire.OUT_OF_TIME:
                 return None
             raise self.translate(error, getattr(request, "Channel", "")) from None
+
+    def list_queues(self, names: str = "") -> Any:
+        """Return QueuesInfo's entries, or None if the server does not have the call."""
+        if not self._lacks_queues_info:
+            request = _wire.QueuesInfoRequest(names=names)
+            try:
+                reply = self.call(self._queues_info, request, self.settings.connection_timeout)
+            except _wire.Unsupported:
+                self._lacks_queues_info = True
+            else:
+                return reply.info.queues
+        return None
 
     def translate(self, error: grpc.RpcError, channel: str = "") -> KubeMQError:
         translated = _wire.status_error(error, self.settings, channel)

@@ -16,6 +16,9 @@ _TRANSIENT = re.compile(r"Error (302|402|405|409)|connection closed|timeout$|con
 _DENIED = re.compile(r"Error (41[2-5]|421)")
 _TLS = re.compile(r"ssl|tls|certificate|peer name|hostname verification", re.IGNORECASE)
 
+#: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
+TRIMMED = "_QUES."
+
 _LIMITS = {
     "too many channels": "the server has reached STORE_MAX_QUEUES",
     "too many subscriptions": "the server has reached STORE_MAX_SUBSCRIBERS",
@@ -113,6 +116,11 @@ def status_error(error: grpc.RpcError, settings: Settings, channel: str) -> Kube
     return ConnectionFailed(f"Cannot reach {server}: {text}")
 
 
+def waiting_on(queue: Any) -> int:
+    """The server goes on counting as waiting the messages that its store has deleted."""
+    return int(min(queue.waiting, queue.messages))
+
+
 def _queues_info_types() -> tuple[Any, Any]:
     """Build the parts of QueuesInfo that we read. The SDK's stubs lack the call."""
     kinds = descriptor_pb2.FieldDescriptorProto
@@ -124,8 +132,9 @@ def _queues_info_types() -> tuple[Any, Any]:
     reply.add(name="info", number=2, type_name="Info")
     info.add(name="queues", number=5, type_name="Queue", label=kinds.LABEL_REPEATED)
     queue.add(name="name", number=1, type=kinds.TYPE_STRING)
-    queue.add(name="last_sequence", number=5, type=kinds.TYPE_INT64)
-    queue.add(name="waiting", number=8, type=kinds.TYPE_INT64)
+    counts = {"messages": 2, "size": 3, "first": 4, "last": 5, "waiting": 8, "readers": 9}
+    for name, number in counts.items():
+        queue.add(name=name, number=number, type=kinds.TYPE_INT64)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return (

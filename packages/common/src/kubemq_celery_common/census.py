@@ -1,16 +1,13 @@
 """Asking the server what all of its queue channels hold, which creates none."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from typing import NamedTuple
 
 from . import _wire
-from ._link import link_to
+from ._link import link_to, redialling
 from .client import Client
 
-#: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
-_TRIMMED = "_QUES."
+__all__ = ["Census", "Holding", "take_census"]
 
 
 class Holding(NamedTuple):
@@ -20,6 +17,8 @@ class Holding(NamedTuple):
     size: int = 0
     first_sequence: int = 0
     last_sequence: int = 0
+    #: How many the store has deleted unread. The next read of the channel resets it.
+    dropped: int = 0
 
 
 class Census:
@@ -31,45 +30,19 @@ class Census:
 
     def __getitem__(self, channel: str) -> Holding:
         """Of channels whose names differ only in trimmed characters, this is the fullest."""
-        found = self._holdings.get(channel) or self._holdings.get(channel.strip(_TRIMMED))
+        found = self._holdings.get(channel) or self._holdings.get(channel.strip(_wire.TRIMMED))
         return found or Holding()
 
 
+@redialling
 def take_census(client: Client) -> Census | None:
     """Return None if the server does not have the call. Its cost grows with the channels."""
-    link = link_to(client.settings)
-    if link.lacks_queues_info:
-        return None
-    try:
-        reply = link.call(
-            link.queues_info, _wire.QueuesInfoRequest(), client.settings.connection_timeout
-        )
-    except _wire.Unsupported:
-        link.lacks_queues_info = True
+    if (queues := link_to(client.settings).list_queues()) is None:
         return None
     holdings: dict[str, Holding] = {}
-    for queue in _Reply.FromString(reply.SerializeToString()).info.queues:
-        # The server goes on counting as waiting the messages that retention has deleted.
-        holding = Holding(min(queue.waiting, queue.messages), queue.size, queue.first, queue.last)
+    for queue in queues:
+        dropped = queue.waiting - queue.messages if queue.readers else queue.first - 1
+        waiting = _wire.waiting_on(queue)
+        holding = Holding(waiting, queue.size, queue.first, queue.last, max(dropped, 0))
         holdings[queue.name] = max(holding, holdings.get(queue.name, holding))
     return Census(holdings)
-
-
-def _reply_type() -> Any:
-    """Build the reply to QueuesInfo with more of its fields than `Client.depths` reads."""
-    kinds = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(name="census.proto", syntax="proto3")
-    reply, info, queue = (
-        file.message_type.add(name=name).field for name in ("Reply", "Info", "Queue")
-    )
-    reply.add(name="info", number=2, type_name="Info")
-    info.add(name="queues", number=5, type_name="Queue", label=kinds.LABEL_REPEATED)
-    queue.add(name="name", number=1, type=kinds.TYPE_STRING)
-    for name, number in {"messages": 2, "size": 3, "first": 4, "last": 5, "waiting": 8}.items():
-        queue.add(name=name, number=number, type=kinds.TYPE_INT64)
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Reply"))
-
-
-_Reply = _reply_type()

@@ -23,8 +23,6 @@ _BATCH_BYTES = 2 * 2**20
 _REPEATABLE_BYTES, _UNANSWERED = 64 * 2**10, 0.5
 #: Limits beyond a year make no difference to us.
 _LONGEST_LIMIT = 365 * 86400
-#: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
-_TRIMMED = "_QUES."
 #: Past this many names, a list of all channels costs the server less than its filter does.
 _MOST_NAMES = 64
 
@@ -204,28 +202,18 @@ class Client:
         The server reports `EU.x`, `US.x` and `x` all as `x`. If a channel exists, its depth is
         among those returned. The server scans all of its channels to answer, so ask sparingly.
         """
-        link = link_to(self.settings)
-        if link.lacks_queues_info or not channels:
-            return {}
-        names = {name for channel in channels for name in (channel, channel.strip(_TRIMMED))}
+        names = {name for channel in channels for name in (channel, channel.strip(_wire.TRIMMED))}
         # The server compares every name that we give with every channel that it has.
         asked = ";".join(names) if len(names) <= _MOST_NAMES and "" not in names else ""
-        try:
-            reply = link.call(
-                link.queues_info,
-                _wire.QueuesInfoRequest(names=asked),
-                self.settings.connection_timeout,
-            )
-        except _wire.Unsupported:
-            link.lacks_queues_info = True
+        if not channels or (queues := link_to(self.settings).list_queues(asked)) is None:
             return {}
         reported: dict[str, list[Depth]] = {}
-        for queue in reply.info.queues:
+        for queue in queues:
             if queue.name in names:
-                depth = Depth(queue.waiting, queue.last_sequence)
+                depth = Depth(_wire.waiting_on(queue), queue.last)
                 reported.setdefault(queue.name, []).append(depth)
         return {
-            channel: reported.get(channel) or reported.get(channel.strip(_TRIMMED), [])
+            channel: reported.get(channel) or reported.get(channel.strip(_wire.TRIMMED), [])
             for channel in channels
         }
 

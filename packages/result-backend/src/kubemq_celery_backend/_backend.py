@@ -23,6 +23,7 @@ from kubemq_celery_common import (
 )
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
+from kubemq_celery_common.signals import uninterrupted
 
 from ._callbacks import Callbacks
 from ._chord_log import Part, Tally
@@ -118,6 +119,8 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             self._store_meta(task_id, self._get_result_meta(stand_in, state, None, None))
         return result
 
+    # A time limit that struck halfway would leave the next writer to wait for this one.
+    @uninterrupted()
     def _store_meta(self, task_id: str, meta: Meta) -> None:
         state, channel = meta["status"], self._settings.task_channel(task_id)
         # As on Celery's other backends, a success outlasts whatever a second delivery reports.

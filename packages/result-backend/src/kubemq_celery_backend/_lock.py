@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import secrets
-import threading
 from collections.abc import Callable, Iterator
 
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.threads import Background
 
 from ._entries import Entry, Kind
 from ._value_channel import ValueChannel
@@ -39,19 +39,19 @@ class Lock:
 @contextlib.contextmanager
 def renewing(renew: Callable[[], object], lease: float) -> Iterator[None]:
     """Keep calling `renew`, on a thread that ends with the block."""
-    done = threading.Event()
 
     def keep_up() -> None:
-        while not done.wait(lease / 3):
+        thread.wait(lease / 3)
+        while not thread.stopping:
             try:
                 renew()
             except KubeMQError as error:
                 logger.warning("Could not renew a lock, and will try again: %s", error)
+            thread.wait(lease / 3)
 
-    thread = threading.Thread(target=keep_up, name="kubemq-lock", daemon=True)
+    thread = Background("lock", keep_up, lambda error: logger.error("A lock lapses: %r", error))
     thread.start()
     try:
         yield
     finally:
-        done.set()
-        thread.join()
+        thread.stop()

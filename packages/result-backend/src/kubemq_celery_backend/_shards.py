@@ -86,7 +86,7 @@ class Shards:
             if not self._pack(shard):
                 raise Unsettled(f"{inbox!r} is too full to read, and has yet to be packed")
             survey = replace(self._surveyor.require(), patience=survey.patience)
-        _, _, first, last = survey.census[inbox]
+        _, _, first, last, _ = survey.census[inbox]
         if not last:
             return {key: [] for key in keys}
         recent, spans = self._surveyor.view(inbox, survey, _parse_inbox)

@@ -30,12 +30,12 @@ def queues_info(queues: Queues, request: Any) -> Any:
         info = total.Queues.add(
             Name=shown,
             Messages=len(queue.log),
-            Bytes=sum(entry.size for entry in queue.log),
+            Bytes=queue.size,
             FirstSequence=queue.log[0].sequence if queue.log else 0,
             LastSequence=queue.last_sequence,
             Sent=len(queue.log) or 1,
             Delivered=queue.offered,
-            Waiting=len(queue.messages),
+            Waiting=len(queue.messages) + queue.skipped,
             Subscribers=len(queue.readers) or int(queue.was_read),
         )
         total.TotalQueue += 1
@@ -128,7 +128,7 @@ class Management:
                 queue.readers,
                 queue.last_active,
                 messages=len(queue.log),
-                volume=sum(written.size for written in queue.log),
+                volume=queue.size,
                 waiting=len(queue.messages),
                 expired=sum(map(self._queues.is_expired, queue.messages.values())),
                 delayed=delayed.count(name),

@@ -68,5 +68,7 @@ BAD_DURABLE_NAME = (
 )
 BROKEN_CONNECTION = "nats: connection closed"
 CANNOT_MAKE_FOLDER = "mkdir store/{}: {}"
+TOO_MANY_CHANNELS = "too many channels"
+TOO_MANY_SUBSCRIPTIONS = "too many subscriptions per channel"
 CLIENT_ID_IN_USE = "stan: clientID already registered"
 BAD_CLIENT_ID = "stan: invalid clientID: only alphanumeric and `-` or `_` characters allowed"

@@ -50,6 +50,7 @@ class Events:
     def __init__(self, clock: Clock, settings: Settings) -> None:
         self._clock = clock
         self._retention = int(settings.retention_seconds * SECOND)
+        self._max_subscribers = settings.max_subscribers
         self.logs: defaultdict[str, Log] = defaultdict(Log)
         # Live subscriptions, by channel or pattern and then by group.
         self.topics: dict[str, dict[object, _Group]] = {}
@@ -122,6 +123,8 @@ class Events:
         log = self._log(request.Channel)
         key = ("group", request.Group) if request.Group else ("client", request.ClientID)
         if key not in log.groups:  # One that returns resumes, whatever start it asks for.
+            if 0 < self._max_subscribers <= len(log.groups):
+                raise Refusal(errors.TOO_MANY_SUBSCRIPTIONS)
             log.groups[key] = _Group(last_sequence=self._start(request, log))
         group = log.groups[key]
         group.members.append(deliver)

@@ -11,12 +11,14 @@ Each unsettled message is in exactly one place: `_fresh`, `_parked` or one reade
 import dataclasses
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kubemq.grpc import kubemq_pb2 as pb
 
+from .._settings import Settings
 from .clock import SECOND, Clock
 
 # How long the messages that a leaving reader had not settled rest before they are offered again.
@@ -48,9 +50,14 @@ class Written(NamedTuple):
 
 
 class Queue:
-    def __init__(self, clock: Clock, retention_seconds: float) -> None:
+    def __init__(self, clock: Clock, settings: Settings) -> None:
         self._clock = clock
-        self._retention = int(retention_seconds * SECOND)
+        self._retention = int(settings.retention_seconds * SECOND)
+        self._most_messages = settings.max_messages or math.inf
+        self._most_bytes = settings.max_queue_bytes or math.inf
+        self.size = 0
+        # Deleted before any reader reached them. They count as waiting until one does.
+        self.skipped = 0
         self.messages: dict[int, pb.QueueMessage] = {}
         # Everything within retention, settled or not.
         self.log: deque[Written] = deque()
@@ -76,12 +83,16 @@ class Queue:
         self.log.append(Written(self.last_sequence, self.last_active, message.ByteSize()))
         self.messages[self.last_sequence] = message
         self._fresh.append(self.last_sequence)
+        self.size += self.log[-1].size
+        self._drop_while(
+            lambda: len(self.log) > self._most_messages or self.size > self._most_bytes
+        )
         self._push()
 
     def join(self, window: int, wake: Callable[[], None]) -> Reader:
         reader = Reader(window, wake)
         self.readers.append(reader)
-        self.was_read = True
+        self.was_read, self.skipped = True, 0
         for sequence in sorted(self._parked):
             self._give(reader, sequence)
         self._parked = set()
@@ -153,18 +164,23 @@ class Queue:
 
     def _drop_old(self) -> None:
         cutoff = self._clock.now() - self._retention
+        self._drop_while(lambda: self.log[0].time <= cutoff)
+        if self.log:
+            self._clock.call_at(self.log[0].time + self._retention, self._drop_old)
+
+    def _drop_while(self, too_much: Callable[[], bool]) -> None:
         dropped = []
-        while self.log and self.log[0].time <= cutoff:
-            sequence = self.log.popleft().sequence
+        while self.log and too_much():
+            sequence, _, size = self.log.popleft()
+            self.size -= size
             if self.messages.pop(sequence, None) is None:
                 continue
             if self._fresh and self._fresh[0] == sequence:
                 self._fresh.popleft()
+                self.skipped += self.was_read
             else:
                 dropped.append(sequence)
         self._parked.difference_update(dropped)
         for reader in self.readers:
             reader.inherited.difference_update(dropped)
             reader.assigned.difference_update(dropped)
-        if self.log:
-            self._clock.call_at(self.log[0].time + self._retention, self._drop_old)

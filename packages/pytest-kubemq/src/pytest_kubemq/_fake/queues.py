@@ -90,17 +90,24 @@ class Queues:
         if name not in self.channels:
             if error := names.store_error(names.QUEUE_FOLDER, name):
                 raise Refusal(error)
-            self.channels[name] = Queue(self.clock, self.settings.retention_seconds)
+            if self.is_full():
+                raise Refusal(errors.TOO_MANY_CHANNELS)
+            self.channels[name] = Queue(self.clock, self.settings)
             self._drop_when_inactive(name, self.channels[name])
         return self.channels[name]
 
     def open_to_read(self, name: str) -> Queue:
-        if names.store_error(names.QUEUE_FOLDER, name):
+        no_room = name not in self.channels and self.is_full()
+        if no_room or names.store_error(names.QUEUE_FOLDER, name):
             raise Refusal(errors.CANNOT_SUBSCRIBE)
         queue = self.open(name)
         if ":" in name:  # Such a queue can be written to, but never read.
             raise Refusal(errors.CANNOT_SUBSCRIBE)
         return queue
+
+    def is_full(self) -> bool:
+        """The server's line of delayed messages is a channel too."""
+        return 0 < self.settings.max_queues <= len(self.channels) + 1
 
     def is_expired(self, message: pb.QueueMessage) -> bool:
         return 0 < message.Attributes.ExpirationAt < self.clock.now()

@@ -14,7 +14,7 @@ from .._settings import Settings
 from .._wire import SERVICE, QueuesInfoRequest
 from . import admin, errors
 from .call import Call
-from .clock import Clock
+from .clock import SECOND, Clock
 from .downstream import Downstream
 from .errors import Refusal
 from .events import Events
@@ -174,7 +174,7 @@ class Service:
                 Host=self.host,
                 Version=_VERSION,
                 ServerStartTime=self._started,
-                ServerUpTimeSeconds=max(int(time.time()) - self._started, 0),
+                ServerUpTimeSeconds=max(self.queues.clock.now() // SECOND - self._started, 0),
             )
 
     def _queues_info(self, request: Any, call: Call) -> Any:

@@ -1,4 +1,4 @@
-"""The checks of ``celery kubemq doctor``. None changes anything on the server."""
+"""The checks of ``celery kubemq doctor``. None changes a queue."""
 
 import time
 import warnings
@@ -11,11 +11,15 @@ from kubemq_celery_common import (
     ConfigurationError,
     KubeMQError,
     KubeMQWarning,
+    Refused,
 )
+from kubemq_celery_common.census import take_census
 from kubemq_celery_common.errors import warn_once
+from kubemq_celery_common.messages import Message
 
 from .._model.channels import TOP_LEVEL, queue_channel
 from .._store.queues import Queues
+from .._upkeep.losses import CAUSES
 from .connecting import connect
 
 #: Ping gives the time in whole seconds.
@@ -38,7 +42,9 @@ def examine(app: Any, queues: list[str]) -> list[Finding]:
             server = connect(app)
             findings += _connection(server)
             findings += _settings(app, server)
-            findings += _stranding(server, queues or list(app.amqp.queues))
+            queues = queues or list(app.amqp.queues)
+            findings += _store(server, queues)
+            findings += _stranding(server, queues)
         except ConfigurationError as error:
             remedy = "Correct broker_url or broker_transport_options."
             findings.append(Finding("settings", "failed", str(error), remedy))
@@ -120,9 +126,29 @@ def _settings(app: Any, server: Queues) -> Iterator[Finding]:
         yield Finding("settings", "failed", "gRPC deadlocks under eventlet", "Use gevent.")
 
 
+def _channels_of(queues: list[str]) -> list[str]:
+    return [queue_channel(queue, level) for queue in queues for level in range(TOP_LEVEL + 1)]
+
+
+def _store(server: Queues, queues: list[str]) -> Iterator[Finding]:
+    if (census := take_census(server.client)) is not None:
+        for name in _channels_of(queues):
+            if dropped := census[name].dropped:
+                detail = f"the server deleted {dropped} unread message(s) of {name!r}"
+                yield Finding("store", "warning", detail, f"Raise its {CAUSES}.")
+    # A worker needs new channels to start. One probe an hour keeps a health check from adding many.
+    probe = Message(f"kombu.probe.{time.time() // 3600:.0f}", b"probe")
+    try:
+        server.client.send(probe)
+        server.client.take(probe.channel)
+    except Refused as error:
+        yield Finding("store", "failed", str(error), "Raise that limit, and restart the server.")
+    else:
+        yield Finding("store", "ok", "it makes new channels")
+
+
 def _stranding(server: Queues, queues: list[str]) -> Iterator[Finding]:
-    client = server.client
-    channels = [queue_channel(queue, level) for queue in queues for level in range(TOP_LEVEL + 1)]
+    client, channels = server.client, _channels_of(queues)
     before = {name: depth for name, depth in client.depths(channels).items() if depth.waiting}
     watches = {name: client.watch(name, 1) for name in before}
     hidden = [name for name, watch in watches.items() if watch.result() is None]

@@ -66,9 +66,8 @@ class Reader:
     def cancel(self, queue: str) -> None:
         self._post(partial(self._close, queue))
 
-    def idle_since(self) -> dict[str, float]:
-        sources = self._sources.copy().values()
-        return {each.channel: since for each in sources if (since := each.idle_since)}
+    def idle_since(self) -> dict[str, float | None]:
+        return {each.channel: each.idle_since for each in self._sources.copy().values()}
 
     def stop(self) -> None:
         self._thread.stop()

@@ -72,8 +72,8 @@ class Receiver:
                 self._consumed[name] = queue
                 self._reader.widen(queue)
 
-    def idle_since(self) -> dict[str, float]:
-        """From any thread, tell since when each idle channel has shown no message."""
+    def idle_since(self) -> dict[str, float | None]:
+        """From any thread, tell since when each channel has shown no message, if it is idle."""
         return self._reader.idle_since()
 
     def next_delivery(self) -> Delivery | None:

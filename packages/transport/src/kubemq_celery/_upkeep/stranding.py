@@ -8,23 +8,17 @@ from kubemq_celery_common.messages import Depth
 
 logger = logging.getLogger(__name__)
 
-_EVERY = 5.0
-#: The server scans all its channels to answer, and may spend this share of its time on that.
-_SHARE = 1 / 500
-
 
 class StrandingCheck:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._checked = self._next = 0.0
+        self._checked = 0.0
         self._before: dict[str, Depth] = {}
         self._warned: dict[str, int] = {}
 
     def run(self, idle_since: dict[str, float]) -> None:
-        """Check, if it is time, the channels on which peeks have found nothing."""
+        """Check the channels on which peeks have found nothing."""
         started = time.monotonic()
-        if started < self._next:
-            return
         depths = self._client.depths(list(idle_since))
         for channel, depth in depths.items():
             stuck = self._before.get(channel) == depth and idle_since[channel] < self._checked
@@ -37,4 +31,3 @@ class StrandingCheck:
                     channel,
                 )
         self._before, self._checked = depths, started
-        self._next = started + max(_EVERY, (time.monotonic() - started) / _SHARE)

@@ -1,0 +1,46 @@
+"""What each patch relies on in Celery. If one fails, Celery has changed under that patch."""
+
+import inspect
+
+import pytest
+from celery import beat, platforms
+from celery.concurrency import asynpool
+from celery.worker import loops
+from celery.worker.consumer import Consumer, Gossip, Mingle
+
+from kubemq_celery._celery import patches
+
+RELIES_ON = {
+    "keep_grpc_files_in_children": [
+        (beat, "platforms.close_open_fds("),
+        (platforms.DaemonContext, " close_open_fds(keep)"),
+    ],
+    "allow_mingle_and_gossip": [
+        (Mingle, "in self.compatible_transports"),
+        (Gossip, "in self.compatible_transports"),
+    ],
+    "reject_what_cannot_be_handled": [
+        (loops.asynloop, "obj.create_task_handler()"),
+        (loops.synloop, "obj.create_task_handler()"),
+    ],
+    "ignore_malformed_gossip": [(Gossip, "c.gossip = self"), (Gossip, "partial(self.on_message")],
+    "wake_on_call_soon": [(Consumer, "def call_soon(self, p, *args, **kwargs)")],
+    "ack_before_shutdown": [
+        (Consumer, "def perform_pending_operations"),
+        (Consumer, "def shutdown"),
+    ],
+    "keep_started_jobs_at_shutdown": [
+        (Consumer, "on_close=self.on_close"),
+        (asynpool, "job._write_to = "),
+    ],
+}
+
+
+def test_every_patch_is_covered():
+    ours = inspect.getmembers(patches, inspect.isfunction)
+    assert {name for name, _ in ours} == RELIES_ON.keys()
+
+
+@pytest.mark.parametrize("patch", RELIES_ON)
+def test_celery_is_still_as_the_patch_expects(patch):
+    assert [text for part, text in RELIES_ON[patch] if text not in inspect.getsource(part)] == []
