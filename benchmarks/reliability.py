@@ -10,10 +10,14 @@ import signal
 import socket
 import tempfile
 import time
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from kombu.exceptions import OperationalError
 
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.settings import Settings
 from pytest_kubemq import KubeMQProcess
 from tests.support.deployment import Deployment
 from tests.support.proxy import Proxy
@@ -53,6 +57,71 @@ def countdown(deployment, server):
     print(f"3 s countdowns behind 5,000 long ones are late by {min(late):.2f} to {max(late):.2f} s")
 
 
+def many_queues(deployment, server, count=300):
+    deployment.configure(task_acks_late=True)
+    queues = [f"q{number}" for number in range(count)]
+    serving = ("-Q", ",".join(queues), "-l", "warning")
+    gate = deployment.folder / "gate"
+    for queue in queues:
+        deployment.send("work", queue, 0, str(gate), queue=queue)
+    victim = deployment.worker(*serving, worker_prefetch_multiplier=count)
+    inspect = deployment.app.control.inspect(limit=1, timeout=30)
+    deployment.wait_for(lambda: len(inspect.reserved()[victim.name]) == count - 2)
+    deployment.worker()
+    deployment.worker(*serving)
+    victim.kill()
+    gate.touch()
+    killed, waits = time.time(), []
+    while len(set(queues).intersection(deployment.ran())) < count:
+        sent = time.time()
+        deployment.send("work", sent)
+        deployment.wait_for(lambda key=sent: key in deployment.ran())
+        waits.append(time.time() - sent)
+    last = max(entry["at"] for entry in deployment.entries() if entry["key"] in queues)
+    print(f"The tasks of {count} queues have run again after {last - killed:.1f} s")
+    print(f"Another queue's tasks waited at most {max(waits):.2f} s meanwhile")
+
+    before = len(deployment.ran())
+    for queue in queues:
+        deployment.send("work", time.time() + 15, countdown=15, queue=queue)
+    late = max(e["at"] - e["key"] for e in deployment.wait_for_count(before + count)[before:])
+    print(f"A 15 s countdown on each of {count} queues is late by at most {late:.2f} s")
+
+
+def crowd(deployment, server, tasks=50_000):
+    deployment.worker("-l", "warning")
+    eta = datetime.now(timezone.utc) + timedelta(seconds=60)
+    with deployment.app.producer_or_acquire() as producer, producer.batch():
+        for key in range(tasks):
+            deployment.send("work", key, eta=eta, queue="crowd", producer=producer)
+    sent = 0
+    while deployment.size("crowd") < tasks:
+        for seconds in (3, 14):
+            deployment.send("work", time.time() + seconds, countdown=seconds)
+        sent += 2
+        time.sleep(1)
+    late = max(entry["at"] - entry["key"] for entry in deployment.wait_for_count(sent))
+    print(
+        f"Beside {tasks:,} tasks with one ETA, {sent} countdowns are late by at most {late:.2f} s"
+    )
+
+
+def history(deployment, server, entries=100_000):
+    client = Client(Settings.read(server.url, {}))
+    probe = Message("kombu.registry", b"", metadata="kubemq-celery-probe")
+    for _ in range(entries):
+        client.publish(probe, store=True)
+    for when in ("no checkpoint yet", "a checkpoint"):
+        deployment.send("work", when)
+        started = time.time()
+        worker = deployment.worker(wait=False)
+        deployment.wait_for(lambda key=when: key in deployment.ran())
+        took = deployment.entries()[-1]["at"] - started
+        print(f"With {entries:,} registry entries and {when}, a first task takes {took:.1f} s")
+        deployment.wait_for(lambda: client.watch("kombu.registry.checkpoint", 1).result(), 300)
+        worker.stop()
+
+
 def silence(deployment, server):
     with Proxy(server.address) as proxy:
         worker = deployment.worker(broker_url=proxy.url)
@@ -82,7 +151,10 @@ def soak(deployment, server, step=10_000):
 
 
 def main():
-    measures = {each.__name__: each for each in (recovery, countdown, silence, soak)}
+    measures = {
+        each.__name__: each
+        for each in (recovery, countdown, many_queues, crowd, history, silence, soak)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=list(measures), type=str.lower)
     options = parser.parse_args()

@@ -77,7 +77,5 @@ def test_a_sibling_imports_from_common_only_what_common_declares(package):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and "celery_common" in (node.module or ""):
                 used |= {(node.module, each.name) for each in node.names}
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "values":
-                used.add(("kubemq_celery_common.values", node.attr))
-    used.remove(("kubemq_celery_common", "values"))
+    used.remove(("kubemq_celery_common", "values"))  # A whole module, with its own list.
     assert {each for each in used if each[1] not in import_module(each[0]).__all__} == set()

@@ -190,11 +190,10 @@ class Deployment:
         return self.entries(event)
 
     def size(self, queue=None):
-        with self.app.connection_for_write() as connection:
-            with contextlib.suppress(ChannelError):  # Nothing has made the queue yet.
-                channel = connection.default_channel
-                return channel.queue_declare(queue or self.queue, passive=True).message_count
-        return 0
+        with self.app.connection_for_write() as connection, contextlib.suppress(ChannelError):
+            channel = connection.default_channel
+            return channel.queue_declare(queue or self.queue, passive=True).message_count
+        return 0  # Nothing has made the queue yet.
 
     def logs(self):
         return "\n".join(f"--- {each.name}\n{each.log[-3000:]}" for each in self.processes)

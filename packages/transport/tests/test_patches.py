@@ -6,7 +6,7 @@ import pytest
 from celery import beat, platforms
 from celery.concurrency import asynpool
 from celery.worker import loops
-from celery.worker.consumer import Consumer, Gossip, Mingle
+from celery.worker.consumer import Consumer, gossip, mingle
 
 from kubemq_celery._celery import patches
 
@@ -16,14 +16,15 @@ RELIES_ON = {
         (platforms.DaemonContext, " close_open_fds(keep)"),
     ],
     "allow_mingle_and_gossip": [
-        (Mingle, "in self.compatible_transports"),
-        (Gossip, "in self.compatible_transports"),
+        (mingle, "in self.compatible_transports"),
+        (gossip, "in self.compatible_transports"),
     ],
     "reject_what_cannot_be_handled": [
         (loops.asynloop, "obj.create_task_handler()"),
         (loops.synloop, "obj.create_task_handler()"),
     ],
-    "ignore_malformed_gossip": [(Gossip, "c.gossip = self"), (Gossip, "partial(self.on_message")],
+    "back_off_when_refused": [(Consumer, "blueprint.restart(self)")],
+    "ignore_malformed_gossip": [(gossip, "c.gossip = self"), (gossip, "partial(self.on_message")],
     "wake_on_call_soon": [(Consumer, "def call_soon(self, p, *args, **kwargs)")],
     "ack_before_shutdown": [
         (Consumer, "def perform_pending_operations"),

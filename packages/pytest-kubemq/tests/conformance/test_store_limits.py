@@ -4,6 +4,8 @@ import grpc
 import pytest
 from kubemq.grpc import kubemq_pb2 as pb
 
+pytestmark = pytest.mark.usefixtures("kubemq_broker")
+
 
 @pytest.mark.kubemq(max_messages=10)
 @pytest.mark.parametrize(("read_before", "waiting"), [(False, 10), (True, 30)])

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,10 @@ from celery import platforms
 logger = logging.getLogger(__name__)
 
 _POLLERS = ("anon_inode:[eventpoll]", "anon_inode:[eventfd]")
+#: A connection that lasts less than this has failed at once.
+_BRIEF = 1.0
+#: Celery's own pauses for a broker that cannot be reached.
+_PAUSE_STEP, _LONGEST_PAUSE = 2, 32
 
 
 def keep_grpc_files_in_children() -> None:
@@ -64,6 +70,28 @@ def reject_what_cannot_be_handled(consumer: Any) -> None:
         return handle_or_reject
 
     consumer.create_task_handler = create_guarded_handler
+
+
+def back_off_when_refused(consumer: Any) -> None:
+    """Celery pauses if it cannot connect, but not if the server then refuses the consumer."""
+    from celery.worker import state
+
+    restart = consumer.blueprint.restart
+    restarted_at, brief_in_a_row = -math.inf, 0
+
+    def restart_and_pause(*args: Any, **kwargs: Any) -> None:
+        nonlocal restarted_at, brief_in_a_row
+        brief_in_a_row = brief_in_a_row + 1 if time.monotonic() - restarted_at < _BRIEF else 0
+        restart(*args, **kwargs)
+        if brief_in_a_row == 1:
+            logger.error("The connection keeps failing at once, so tries are spaced out from now.")
+        until = time.monotonic() + min(brief_in_a_row * _PAUSE_STEP, _LONGEST_PAUSE)
+        while time.monotonic() < until:
+            state.maybe_shutdown()
+            time.sleep(0.1)
+        restarted_at = time.monotonic()
+
+    consumer.blueprint.restart = restart_and_pause
 
 
 def ignore_malformed_gossip(consumer: Any) -> None:

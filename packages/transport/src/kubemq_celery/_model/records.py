@@ -1,6 +1,7 @@
 """The registry's records, their stored form, and the table that a log of them adds up to."""
 
 import json
+import re
 from typing import Any, Literal, NamedTuple
 
 from kubemq_celery_common.errors import warn_once
@@ -43,6 +44,15 @@ def entry(record: Record, at: float, removed: bool = False) -> bytes:
     return json.dumps({"v": VERSION, **record._asdict(), "at": at, "removed": removed}).encode()
 
 
+def _is_sound(record: Record) -> bool:
+    types = tuple(map(type, record.fields))
+    if types != _FIELDS.get(record.kind, types) or not isinstance(record.subject, str):
+        return False
+    if record.kind in ("lease", "presence"):
+        return bool(re.fullmatch("[0-9a-f]{16}", record.subject) and record.fields[0])
+    return bool(record.subject)
+
+
 class Table:
     """When each record was last written.
 
@@ -77,8 +87,7 @@ class Table:
                 warn_once("KubeMQ has registry records of a newer version; upgrade this process.")
                 return True
             record = Record(read["kind"], read["subject"], tuple(read["fields"]), read["lasting"])
-            types = tuple(map(type, record.fields))
-            if types != _FIELDS.get(record.kind, types) or not isinstance(record.subject, str):
+            if not _is_sound(record):
                 return False
             self.set(record, None if read["removed"] else float(read["at"]))
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):

@@ -148,13 +148,14 @@ class Queues:
 
     def exists(self, queue: str) -> bool:
         """Whether any process has declared a queue, or sent to it."""
+        own = channels.queue_channel(queue)
+        if (depth := self.client.depths([own]).get(own)) is None or depth.last_sequence:
+            return True
         self.registry.catch_up()
         bound = (each.fields[-1] for each in self.registry.all("binding"))
-        if self.registry.find("queue", queue) or queue in bound:
-            return True
-        own = channels.queue_channel(queue)
-        depths = self.client.depths([own])
-        return bool(own not in depths or depths[own].last_sequence or self.size(QueueSpec(queue)))
+        return bool(
+            self.registry.find("queue", queue) or queue in bound or self.size(QueueSpec(queue))
+        )
 
     def size(self, queue: QueueSpec) -> int:
         """Count the messages that wait for a consumer, on all priority levels."""

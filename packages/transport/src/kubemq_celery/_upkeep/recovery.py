@@ -9,7 +9,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from kubemq_celery_common import KubeMQError
+from kubemq_celery_common import KubeMQError, Refused
 from kubemq_celery_common.messages import Message
 
 from .._model.channels import journal_channel, lock_channel
@@ -49,8 +49,15 @@ class Recovery:
         watched = ring if self._look_at_all else ring[:_NEIGHBOURS]
         peeks = {lease: self._client.watch(lock_channel(lease), 1, duty.wake) for lease in watched}
         duty.finish(peeks.values())
-        free = {lease for lease, peek in peeks.items() if peek.result()}
-        void = {lease for lease in watched if lease not in free and self._is_void(leases[lease])}
+        free, void = set(), set()
+        for lease, peek in peeks.items():
+            try:
+                if peek.result():
+                    free.add(lease)
+                elif not duty.stopping and self._is_void(leases[lease]):
+                    void.add(lease)
+            except Refused as error:
+                duty.report(error)
 
         now = time.monotonic()
         self._lost_since = {lease: self._lost_since.get(lease, now) for lease in free | void}
