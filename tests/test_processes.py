@@ -96,7 +96,7 @@ def test_a_state_is_read_after_an_idle_connection_was_dropped(deployment, kubemq
 @pytest.mark.parametrize(
     "cause",
     [
-        pytest.param("STORE_MAX_QUEUES", marks=pytest.mark.kubemq(max_queues=2)),
+        pytest.param("STORE_MAX_QUEUES", marks=pytest.mark.kubemq(max_queues=3)),
         pytest.param("STORE_MAX_SUBSCRIBERS", marks=pytest.mark.kubemq(max_subscribers=1)),
         pytest.param("requires a token", marks=pytest.mark.kubemq(only="fake", token="secret")),
     ],

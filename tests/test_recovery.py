@@ -11,6 +11,7 @@ from kubemq_celery._commands.connecting import connect
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
+from tests.support.deployment import wait_until
 
 
 @pytest.fixture
@@ -85,8 +86,8 @@ def test_the_tasks_of_three_hundred_queues_return_once_each(deployment, gate):
     for queue in queues:
         deployment.send("work", queue, 0, str(gate), queue=queue)
     victim = deployment.worker("-Q", ",".join(queues), worker_prefetch_multiplier=150)
-    inspect = deployment.app.control.inspect(limit=1, timeout=30)
-    deployment.wait_for(lambda: len(inspect.reserved()[victim.name]) == 298)
+    received = lambda: victim.log.count("] received")  # noqa: E731
+    wait_until(lambda: received() == 300, progress=received, describe=deployment.logs)
     bystander = deployment.worker()
     victim.kill()
     gate.touch()

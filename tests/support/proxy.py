@@ -19,7 +19,7 @@ class Proxy:
         return self
 
     def __exit__(self, *exc_info):
-        self._sockets.append(self._listener)
+        _hang_up(self._listener)  # First, or a client that dials again at once gets through.
         self.drop()
 
     def drop(self):

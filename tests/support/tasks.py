@@ -53,6 +53,7 @@ def retry(self, key, countdown):
 @shared_task(name="kill_worker", bind=True, acks_late=True)
 def kill_worker(self, key):
     record(self, "start", key)
+    time.sleep(0.3)  # A crash within moments of an ack is blamed on the task that was acked.
     os.killpg(0, signal.SIGKILL)
 
 

@@ -47,7 +47,8 @@ class Log:
 
 
 class Events:
-    def __init__(self, clock: Clock, settings: Settings) -> None:
+    def __init__(self, clock: Clock, settings: Settings, is_full: Callable[[], bool]) -> None:
+        self._is_full = is_full
         self._clock = clock
         self._retention = int(settings.retention_seconds * SECOND)
         self._max_subscribers = settings.max_subscribers
@@ -74,7 +75,7 @@ class Events:
             Tags=event.Tags,
         )
         if event.Store:
-            if not names.store_error(names.EVENTS_STORE_FOLDER, channel):
+            if not names.store_error(names.EVENTS_STORE_FOLDER, channel) and self._fits(channel):
                 self._store(received)
         elif not names.has_empty_word(channel):
             words = channel.split(".")
@@ -152,8 +153,13 @@ class Events:
             raise Refusal(_NEEDS_VALUE[start])
         if error := names.store_error(names.EVENTS_STORE_FOLDER, request.Channel):
             raise Refusal(errors.BAD_STORE_SUBJECT if error == errors.BAD_PUBLISH else error)
+        if not self._fits(request.Channel):
+            raise Refusal(errors.TOO_MANY_CHANNELS)
         if request.Group and ":" in request.Channel + request.Group:
             raise Refusal(errors.BAD_DURABLE_NAME)
+
+    def _fits(self, channel: str) -> bool:
+        return channel in self.logs or not self._is_full()
 
     def _start(self, request: pb.Subscribe, log: Log) -> int:
         """The last sequence that a new subscriber does not want."""

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+from collections.abc import Callable
 
 from kubemq.grpc import kubemq_pb2 as pb
 
@@ -33,7 +34,8 @@ def as_delivered(message: pb.QueueMessage) -> pb.QueueMessage:
 
 
 class Queues:
-    def __init__(self, clock: Clock, settings: Settings) -> None:
+    def __init__(self, clock: Clock, settings: Settings, is_full: Callable[[], bool]) -> None:
+        self.is_full = is_full
         self.clock = clock
         self.settings = settings
         self.channels: dict[str, Queue] = {}
@@ -104,10 +106,6 @@ class Queues:
         if ":" in name:  # Such a queue can be written to, but never read.
             raise Refusal(errors.CANNOT_SUBSCRIBE)
         return queue
-
-    def is_full(self) -> bool:
-        """The server's line of delayed messages is a channel too."""
-        return 0 < self.settings.max_queues <= len(self.channels) + 1
 
     def is_expired(self, message: pb.QueueMessage) -> bool:
         return 0 < message.Attributes.ExpirationAt < self.clock.now()

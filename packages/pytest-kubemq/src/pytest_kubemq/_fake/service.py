@@ -32,8 +32,8 @@ class Service:
     def __init__(self, clock: Clock, settings: Settings) -> None:
         self._lock = clock.lock
         self._settings = settings
-        self.queues = Queues(clock, settings)
-        self._events = Events(clock, settings)
+        self.queues = Queues(clock, settings, self._is_full)
+        self._events = Events(clock, settings, self._is_full)
         self._readers = UnaryReaders(self.queues)
         self._management = admin.Management(self.queues, self._events)
         self._calls: set[Call] = set()
@@ -117,6 +117,11 @@ class Service:
                 self._stalls -= 1
                 for call in self._calls:
                     call.wake()
+
+    def _is_full(self) -> bool:
+        """The server's line of delayed messages is a channel too."""
+        channels = len(self.queues.channels) + len(self._events.logs) + 1
+        return 0 < self._settings.max_queues <= channels
 
     @contextlib.contextmanager
     def _call(

@@ -42,7 +42,8 @@ class Reader:
     ) -> None:
         self._queues, self._deliveries, self._intake = queues, deliveries, intake
         self._server_started = server_started
-        self._gauge, self._pager = Gauge(queues.client), Pager(queues.client, shared=True)
+        self._gauge = Gauge(queues.client, lambda: list(self.idle_since()))
+        self._pager = Pager(queues.client, shared=True)
         self._mail: deque[Callable[[], None]] = deque()
         self._sources: dict[tuple[str, int], Source] = {}
         #: Those in backlog, which get their turns one at a time and in this order.

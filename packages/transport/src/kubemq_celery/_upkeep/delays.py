@@ -57,15 +57,16 @@ class Mover:
         try:
             self._use_turn(duty)
         finally:
-            for rung in self._rungs.values():
-                if rung.peek:
-                    rung.peek.close()
-                    rung.peek = None
             turn.pass_on(token)
 
+    def close(self) -> None:
+        for rung in self._rungs.values():
+            if rung.peek:
+                rung.peek.close()
+
     def _use_turn(self, duty: Duty) -> None:
-        ends = time.monotonic() + LONGEST_TURN
         self._survey(duty)
+        ends = time.monotonic() + LONGEST_TURN
         with Pager(self._client, shared=True) as pager:
             while not duty.stopping and (left := ends - time.monotonic()) > 0:
                 for rung in self._rungs.values():
@@ -92,7 +93,10 @@ class Mover:
             if channel not in names or ((depth := depths.get(channel)) and not depth.waiting):
                 continue
             rung = known.get(channel)
-            if not (rung and rung.leaves < math.inf and _same_head(rung.depth, depth)):
+            # On a slow server, a peek can outlast the turn that began it.
+            if not (
+                rung and (rung.peek or rung.leaves < math.inf) and _same_head(rung.depth, depth)
+            ):
                 rung = _Rung(*names[channel], depth)
                 rung.peek = self._client.watch(channel, LONGEST_TURN, duty.wake)
             elif depth and rung.depth:

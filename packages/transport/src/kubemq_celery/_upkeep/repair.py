@@ -39,9 +39,11 @@ def repair(client: Client, store: Path) -> int:
     """Evict the readers of earlier runs of the server, and return how many there were."""
     files = client_files(store)
     own = store / client.ping().host / _FILE
+    # For a peek, the running server lists a reader of its own, by which we know its store.
+    client.glance("kombu.probe", 1, 0.2)
     runs: dict[str, list[str]] = {}
     for path in [own] if own in files else files:
-        for name in _listed(path):
+        for name in filter(lambda name: _READER in name, _listed(path)):
             runs.setdefault(name[:-_COUNTER], []).append(name)
     with ThreadPoolExecutor(_AT_ONCE, "kubemq-repair") as pool:
         # A live client that is too busy to answer would be evicted, so ask only one of each run.
@@ -52,9 +54,8 @@ def repair(client: Client, store: Path) -> int:
                 "none of the clients that it lists is connected"
             )
         dead = [names for names, is_gone in zip(runs.values(), gone, strict=True) if is_gone]
-        readers = [names for names in dead if _READER in names[0]]
-        rest = [name for names in readers for name in names[:-1]]
-        return len(readers) + sum(pool.map(client.evict, rest))
+        rest = [name for names in dead for name in names[:-1]]
+        return len(dead) + sum(pool.map(client.evict, rest))
 
 
 def _listed(path: Path) -> list[str]:

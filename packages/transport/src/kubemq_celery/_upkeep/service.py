@@ -34,9 +34,10 @@ class Upkeep:
         self._stranding = StrandingCheck(queues.client)
         self._losses = LossCheck(queues.client)
         self._next_check = 0.0
+        self._mover = Mover(queues)
         self._duties = [
             Duty("recovery", self._look_around, on_death),
-            Duty("delays", Mover(queues).tend, on_death),
+            Duty("delays", self._mover.tend, on_death),
         ]
         for duty in self._duties:
             duty.start()
@@ -47,6 +48,7 @@ class Upkeep:
             duty.interrupt()
         for duty in self._duties:
             duty.stop()
+        self._mover.close()
 
     def _look_around(self, duty: Duty) -> None:
         self._consumer.follow_priorities()
