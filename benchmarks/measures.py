@@ -109,10 +109,10 @@ def drain(label, tasks=4000, backlog=0, task=empty, workers=1, padding=None):
 
 
 def burst(tasks=60):
-    """Time short tasks from the first publish until the last has ended, ten times over."""
+    """Time short tasks from the first publish until the last has ended, five times over."""
     spans = []
     with rig.workers(3):
-        for _ in range(11):
+        for _ in range(6):
             time.sleep(1.5)
             before, sent = rig.started(), time.monotonic()
             fill(sleepy, tasks)

@@ -4,13 +4,15 @@ A crashed server restores the reads that were open, as members of clients that n
 No call lists those clients, but its store does, and connecting under one's ID makes it drop them.
 """
 
+import contextlib
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from kubemq_celery_common import ConfigurationError
+from kubemq_celery_common import ConfigurationError, Refused
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
 
 _FILE = "clients.dat"
 #: The file is a version, then records: the kind and size in one word, a checksum, and a protobuf.
@@ -39,8 +41,9 @@ def repair(client: Client, store: Path) -> int:
     """Evict the readers of earlier runs of the server, and return how many there were."""
     files = client_files(store)
     own = store / client.ping().host / _FILE
-    # For a peek, the running server lists a reader of its own, by which we know its store.
-    client.glance("kombu.probe", 1, 0.2)
+    # For a send, even a refused one, the server lists a reader by which we know its store.
+    with contextlib.suppress(Refused):
+        client.send(Message("kombu.probe", b"probe", expiration=1))
     runs: dict[str, list[str]] = {}
     for path in [own] if own in files else files:
         for name in filter(lambda name: _READER in name, _listed(path)):
