@@ -37,14 +37,17 @@ class Proxy:
             while True:
                 client, _ = self._listener.accept()
                 try:
-                    server = socket.create_connection(self._target)
-                except OSError:
+                    self._connect(client)
+                except OSError:  # The server is down, or the connection has just been dropped.
                     client.close()
-                    continue
-                self._sockets += [client, server]
-                for source, sink in ((client, server), (server, client)):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._copy, args=(source, sink), daemon=True).start()
+
+    def _connect(self, client):
+        server = socket.create_connection(self._target)
+        for each in (client, server):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sockets += [client, server]
+        for source, sink in ((client, server), (server, client)):
+            threading.Thread(target=self._copy, args=(source, sink), daemon=True).start()
 
     def _copy(self, source, sink):
         with contextlib.suppress(OSError):
