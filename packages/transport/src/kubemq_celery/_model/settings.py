@@ -19,7 +19,7 @@ class TransportSettings(Settings):
     dead_letter_queue: str = option("", values.text)
     max_receive_count: int = option(0, values.count)
     message_expiration: float = option(0.0, values.seconds)
-    #: Larger batches add little speed, and reorder a queue that several workers share.
+    #: It also bounds what a crash can make a very fast worker repeat.
     max_batch_size: int = option(64, values.positive_count)
 
     FOREIGN = frozenset(
