@@ -67,18 +67,21 @@ def many_queues(deployment, server, count=300):
     victim = deployment.worker(*serving, worker_prefetch_multiplier=count)
     inspect = deployment.app.control.inspect(limit=1, timeout=30)
     deployment.wait_for(lambda: len(inspect.reserved()[victim.name]) == count - 2)
-    deployment.worker()
-    deployment.worker(*serving)
+    others = [deployment.worker(), deployment.worker(*serving)]
     victim.kill()
     gate.touch()
-    killed, waits = time.time(), []
+    killed, back, waits = time.time(), 0, []
     while len(set(queues).intersection(deployment.ran())) < count:
         sent = time.time()
         deployment.send("work", sent)
         deployment.wait_for(lambda key=sent: key in deployment.ran())
         waits.append(time.time() - sent)
+        if not back and sum(each.log.count("Returned") for each in others) == count:
+            back = time.time()
+        time.sleep(0.2)
     last = max(entry["at"] for entry in deployment.entries() if entry["key"] in queues)
-    print(f"The tasks of {count} queues have run again after {last - killed:.1f} s")
+    print(f"The tasks of {count} queues are back on them after {back - killed:.1f} s")
+    print(f"They have run again after {last - killed:.1f} s")
     print(f"Another queue's tasks waited at most {max(waits):.2f} s meanwhile")
 
     before = len(deployment.ran())

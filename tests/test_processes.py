@@ -108,7 +108,8 @@ def test_a_refused_worker_stays_up_names_the_cause_and_backs_off(deployment, cau
         deployment.send("work", "takes the last channel")
         status, output = deployment.run("kubemq", "doctor")
         assert status == 1 and cause in output
-    worker = deployment.worker(wait=False)
+    # With no gossip, the first call to be refused is always that of the first heartbeat.
+    worker = deployment.worker("--without-gossip", wait=False)
     deployment.wait_for(lambda: "tries are spaced out" in worker.log)
     deployment.wait_for(after(5))
     assert worker.alive and cause in worker.log

@@ -11,14 +11,14 @@ from kombu.exceptions import ChannelError
 from kombu.transport import base, virtual
 from kombu.utils.uuid import uuid
 
-from kubemq_celery_common import ConnectionFailed, Refused
+from kubemq_celery_common import AuthenticationFailed, ConnectionFailed, Refused
 from kubemq_celery_common.errors import as_connection_error
 from kubemq_celery_common.messages import Message
 
 from ._consume.deliveries import Delivery
 from ._consume.listener import Listener
 from ._consume.receiver import Receiver
-from ._model.envelope import Envelope
+from ._model.envelope import Envelope, is_transient, task_of
 from ._model.records import Record
 from ._model.routing import Binding, QueueSpec, is_listener
 from ._publish.batch import PublishBatch
@@ -156,11 +156,17 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     # Publishing
 
     def basic_publish(self, message: Envelope, exchange: str, routing_key: str, **kw: Any) -> None:
-        stored, events = self._resolve(message, exchange, routing_key, **kw)
-        for each in stored:
-            self._queues.client.send(each)
-        for each in events:
-            self._queues.client.publish(each)
+        try:
+            stored, events = self._resolve(message, exchange, routing_key, **kw)
+            for each in stored:
+                self._queues.client.send(each)
+            for each in events:
+                self._queues.client.publish(each)
+        except AuthenticationFailed as error:
+            # A worker retries its events and replies after a connection error at once, for ever.
+            if is_transient(message) and not task_of(message):
+                raise Refused(str(error)) from error
+            raise
 
     def create_publish_batch(self, max_size: int) -> PublishBatch:
         return PublishBatch(self, self._resolve, self._queues.client, max_size)

@@ -86,6 +86,10 @@ def task_of(envelope: Envelope, *, own: bool = False) -> Mapping[str, Any]:
     return fields if isinstance(fields, dict) and {"task", "id"} <= fields.keys() else {}
 
 
+def is_transient(envelope: Envelope) -> bool:
+    return bool(envelope["properties"].get("delivery_mode") == 1)
+
+
 def name_of(message: Message) -> str:
     """Return what a person would know a message by: its task's ID, or else its own."""
     envelope = load(message.body)

@@ -13,8 +13,6 @@ from .._model.records import Record, binding_record, priority_record
 from .._model.routing import Binding, QueueSpec, is_mailbox, route
 from .._store.queues import Queues
 
-_TRANSIENT = 1  # AMQP's delivery mode
-
 
 class Exchanges:
     def __init__(self, queues: Queues) -> None:
@@ -85,7 +83,7 @@ class Exchanges:
         matched = self.match(exchange, routing_key)
         vital = mandatory or bool(env.task_of(envelope, own=True))
         # Monitoring events are transient, and usually have no listener.
-        if not matched and (vital or envelope["properties"].get("delivery_mode") != _TRANSIENT):
+        if not matched and (vital or not env.is_transient(envelope)):
             # The binding may be a moment old, or ours and lost with the server's data.
             self._registry.catch_up()
             own = (binding for binding in self._bindings if binding.exchange == exchange)
