@@ -148,3 +148,12 @@ def test_a_process_replays_the_registry_only_from_the_last_checkpoint(deployment
     deployment.send("work", "second", exchange=deployment.queue, routing_key=deployment.queue)
     deployment.wait_for_count(2)
     assert ["foreign event" in each.log for each in (first, second)] == [True, False]
+
+
+def test_a_checkpoint_of_a_lost_log_is_replaced(deployment, own_broker):
+    client, channel = Client(Settings.read(deployment.url, {})), "kombu.registry.checkpoint"
+    client.send(Message(channel, b"", {"covers": "100"}, "kombu-checkpoint/1"))
+    deployment.worker()
+    deployment.send("work", "routed", exchange=deployment.queue, routing_key=deployment.queue)
+    deployment.wait_for_count(1)
+    deployment.wait_for(lambda: int(client.peek(channel)[0].tags["covers"]) < 100)

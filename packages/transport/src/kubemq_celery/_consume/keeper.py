@@ -26,6 +26,8 @@ _GATHER = 0.02
 #: How long settled entries stay when too few for a page, how long a cancelled consumer's messages
 #: wait for it to resume, and the pause after an error.
 _TICK = 1.0
+#: A move that went unanswered may be carried out at any time, so such a journal is swept this often.
+_LOOK_FOR_STRAYS = 30.0
 
 
 class Keeper:
@@ -110,6 +112,7 @@ class Keeper:
         # that the server forgets.
         return (
             account.unswept
+            or (account.in_doubt and age > _LOOK_FOR_STRAYS)
             or spent >= max(PAGE_MESSAGES, owed)
             or account.settled_bytes >= PAGE_BYTES
             or (spent > 0 and age > _TICK and owed < PAGE_MESSAGES)

@@ -35,9 +35,10 @@ class Checkpoint(NamedTuple):
             return
         entries = b"\n".join(entry(record, at) for record, at in table.all().items())
         client.send(Message(CHECKPOINT, entries, {"covers": str(covers)}, _FORMAT))
-        while (head := client.glance(CHECKPOINT, 1, _GLANCE)) and self._of(head[0])._is_far_from(
-            covers
-        ):
+        # Drop those ahead of it that are much older, or are of a log that the server has lost.
+        while head := client.glance(CHECKPOINT, 1, _GLANCE):
+            if (ahead := self._of(head[0])).covers <= covers and not ahead._is_far_from(covers):
+                return
             client.take(CHECKPOINT)
 
     @classmethod
@@ -46,4 +47,4 @@ class Checkpoint(NamedTuple):
         return cls(covers, message.body) if 0 < covers < 2**62 else cls()
 
     def _is_far_from(self, covers: int) -> bool:
-        return not self.covers or abs(covers - self.covers) >= _WORTHWHILE
+        return not self.covers or covers - self.covers >= _WORTHWHILE

@@ -92,8 +92,8 @@ class Follower:
         if (subscription := self._replay(checkpoint)).sequence <= checkpoint.covers:
             # The server lost the log, which has begun again.
             subscription.close()
-            log.table = Table()
-            subscription = self._replay(Checkpoint())
+            log.table, checkpoint = Table(), Checkpoint()
+            subscription = self._replay(checkpoint)
         try:
             self._replayed.set()
             self._renew(checkpoint)
