@@ -26,7 +26,7 @@ _GATHER = 0.02
 #: How long settled entries stay when too few for a page, how long a cancelled consumer's messages
 #: wait for it to resume, and the pause after an error.
 _TICK = 1.0
-#: A move that went unanswered may be carried out at any time, so such a journal is swept this often.
+#: A move that went unanswered may be carried out late, so such a journal is swept this often.
 _LOOK_FOR_STRAYS = 30.0
 
 
