@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 # The worker tests mostly wait, so more processes than cores pays.
-JOBS ?= 4
+JOBS ?= 6
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.13
 # The Pants on PyPI runs on nothing newer.
@@ -20,7 +20,7 @@ demo: $(VENV)/.packages
 	@$(BIN)/python examples/quickstart/demo.py $(if $(URL),'$(URL)')
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -n $(JOBS) $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
