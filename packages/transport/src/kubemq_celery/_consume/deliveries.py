@@ -65,7 +65,7 @@ class Deliveries:
         #: Delivered from the offer and not yet settled, oldest first.
         self._lent: dict[Delivery, None] = {}
         self._offer_moved_at = 0.0
-        self._slowest: float | None = None
+        self._slowest, self._settled = 0.0, 0
 
     # The reader's side
 
@@ -113,10 +113,14 @@ class Deliveries:
         self._on_ready()
 
     def slowest(self) -> float:
-        """Return the longest that a delivery took to be settled, of those since the last call."""
+        """Return the longest that a delivery took to be settled, of those since the last call.
+
+        The first few of a window tell nothing, as idle children take them at once.
+        """
         with self._lock:
-            slowest, self._slowest = self._slowest, None
-            return math.inf if slowest is None else slowest
+            telling = self._settled >= max(self._window.prefetched, 1)
+            slowest, self._slowest, self._settled = self._slowest, 0.0, 0
+            return slowest if telling else math.inf
 
     def offer(self, deliveries: Sequence[Delivery]) -> None:
         """Let consumers have an open page's messages, within the prefetch limit, until `recall`."""
@@ -202,7 +206,8 @@ class Deliveries:
             if not self._remove(delivery):
                 return
             now = time.monotonic()
-            self._slowest = max(self._slowest or 0.0, now - delivery.since)
+            self._slowest = max(self._slowest, now - delivery.since)
+            self._settled += 1
             if delivery.on_page:
                 del self._lent[delivery]
                 self._offer_moved_at = now

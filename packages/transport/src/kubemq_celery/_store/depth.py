@@ -6,6 +6,9 @@ from collections.abc import Callable
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Depth, Message
 
+#: A message on an idle queue has been seen within this time.
+_FRESH = 0.003
+
 
 class Gauge:
     """Used by one thread. `channels` names all that it may be asked about."""
@@ -23,7 +26,7 @@ class Gauge:
         waited for longer than the scan takes; until then, one at a time is keeping up.
         """
         count = self._from_last_scan(head)
-        if not count and self._client.now() - head.timestamp >= 2 * self._cost:
+        if not count and self._client.now() - head.timestamp >= _FRESH + 2 * self._cost:
             started = time.monotonic()
             self._unused = self._client.candidates(self._channels())
             took = time.monotonic() - started

@@ -13,6 +13,9 @@ from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.messages import Depth
 from kubemq_celery_common.unary import Pending
 
+from .._model import envelope as env
+from .._model.channels import LAST_RUNG
+from .._model.ladder import EARLY_ENOUGH
 from .._model.records import Record
 from .._store.ladder import rungs_of
 from .._store.pager import Pager, largest
@@ -113,6 +116,13 @@ class Mover:
                 rung.size, rung.left = len(head.body), 1
                 if depth := rung.depth:
                     rung.left = min(depth.waiting, depth.last_sequence - head.sequence + 1)
+                    if rung.number == LAST_RUNG and depth.waiting == 1:
+                        # With nothing behind it to hold up, it need not go round.
+                        due = min(
+                            env.number(head, env.DUE),
+                            head.timestamp + self._queues.ladders.shape.native,
+                        )
+                        rung.leaves = due - EARLY_ENOUGH
 
     def _move_page(self, duty: Duty, pager: Pager, channel: str, rung: _Rung) -> None:
         """Moving a page's messages before their wait is over does no harm."""
@@ -135,4 +145,6 @@ class Mover:
 def _same_head(before: Depth | None, now: Depth | None) -> bool:
     if not (before and now):
         return False
+    if before.waiting == 1:  # A message that was alone may have been left for longer.
+        return before == now
     return before.last_sequence - before.waiting == now.last_sequence - now.waiting
