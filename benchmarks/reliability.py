@@ -93,7 +93,7 @@ def many_queues(deployment, server, count=300):
 
 def crowd(deployment, server, tasks=50_000):
     deployment.worker("-l", "warning")
-    eta = datetime.now(timezone.utc) + timedelta(seconds=60)
+    eta = datetime.now(timezone.utc) + timedelta(seconds=120)
     with deployment.app.producer_or_acquire() as producer, producer.batch():
         for key in range(tasks):
             deployment.send("work", key, eta=eta, queue="crowd", producer=producer)
