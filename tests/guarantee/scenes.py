@@ -1,9 +1,9 @@
 """What a consumer does, one scene at a time. Faults strike from the call of `arm` onwards."""
 
-from datetime import datetime, timedelta, timezone
-
 from kombu import Connection, Queue
 
+from kubemq_celery._model.records import Record
+from kubemq_celery._store.registry import registry_of
 from tests.support.deployment import after, wait_until
 from tests.support.interposer import Interposer
 
@@ -72,9 +72,15 @@ def shutting_down(trial):
 
 
 def moving_a_delay(trial):
+    """The tasks are put on a rung by hand, as an ETA could pass before a slow machine sent them."""
+    trial.send(3)
+    with trial.client.downstream() as stream:
+        taken = stream.get(QUEUE, 3, wait=30)
+        stream.move(taken, taken.messages, f"kombu.delay.{QUEUE}.0")
+        stream.confirm(taken)
     trial.consume("other")
     trial.arm()
-    trial.send(3, eta=(datetime.now(timezone.utc) + timedelta(seconds=4)).isoformat())
+    registry_of(trial.client).offer(Record("delays", QUEUE))
     trial.drain_until(lambda: trial.stored(QUEUE) >= 3)
 
 

@@ -32,9 +32,8 @@ class Outcome(NamedTuple):
 
 def play(binary, scene, case):
     """Run a trial on a server binary, or with None on the fake."""
-    # With so short a native delay, a countdown of a few seconds needs the ladder.
     make = partial(KubeMQProcess, binary) if binary else FakeKubeMQ
-    with make(max_delay_seconds=1) as broker:
+    with make() as broker:
         trial = Trial(broker, *case).run(scene)
     return Outcome(trial.proxy.steps, trial.sent, trial.delivered, trial.finished)
 
@@ -47,7 +46,7 @@ class Trial:
         self.delivered, self.finished = Counter(), Counter()
         self.held = []
         self._stack = contextlib.ExitStack()
-        self._client = Client(TransportSettings.read(broker.url, {}))
+        self.client = Client(TransportSettings.read(broker.url, {}))
 
     def run(self, scene):
         with self._stack:
@@ -66,11 +65,11 @@ class Trial:
     def arm(self):
         self.proxy.arm(self._step, self._fault)
 
-    def send(self, count, **headers):
+    def send(self, count):
         with Connection(self.broker.url) as connection:
             for _ in range(count):
                 self.sent.append(key := len(self.sent))
-                connection.Producer().publish(key, routing_key=QUEUE, headers=headers)
+                connection.Producer().publish(key, routing_key=QUEUE)
 
     def consume(self, queue=QUEUE, on_message=None, **options):
         def receive(message):
@@ -103,10 +102,10 @@ class Trial:
     def stored(self, *kinds):
         """Count what is on the channels whose names start in one of these ways."""
         names = [name for name in self.broker.channels() if name.startswith(kinds)]
-        return sum(depth.waiting for depth in self._client.depths(names).values())
+        return sum(depth.waiting for depth in self.client.depths(names).values())
 
     def leases(self):
-        return {each.subject for each in registry_of(self._client).all("lease")}
+        return {each.subject for each in registry_of(self.client).all("lease")}
 
     def describe(self):
         return f"{self._fault} at {self._step}: {self.finished}\n{self.broker._report()}"

@@ -64,9 +64,10 @@ class Page:
 class Pager:
     """Used by one thread, which must close it."""
 
-    def __init__(self, client: Client, *, shared: bool) -> None:
+    def __init__(self, client: Client, *, shared: bool, hold: float = _HOLD) -> None:
         self._client = client
-        self._hold = _HOLD if shared else None
+        self._shortest_hold = hold
+        self._hold = hold if shared else None
         self._most = PAGE_MESSAGES
         self._stream: Downstream | None = None
 
@@ -96,7 +97,7 @@ class Pager:
             raise
         self._most = min(self._most * 2, PAGE_MESSAGES)
         if self._hold:
-            self._hold = max(_HOLD, self._hold / 2, (time.monotonic() - started) * 2)
+            self._hold = max(self._shortest_hold, self._hold / 2, (time.monotonic() - started) * 2)
 
     def prepare(self) -> Downstream:
         """Have a stream ready for the next page."""

@@ -119,7 +119,9 @@ class Queues:
         # Only the mover reads a rung otherwise, and it has one turn for them all.
         turn = None if channels.is_rung(channel) else self.turn(channel)
         left, count, size = math.inf if total is None else total, 1, 0
-        with Pager(self.client, shared=True) as pager:
+        # A page that runs out of time is not tried again here, so it gets a Get's and a move's.
+        hold = 2 * self.settings.connection_timeout
+        with Pager(self.client, shared=True, hold=hold) as pager:
             while left > 0 and not until():
                 with turn.held() if turn else contextlib.nullcontext():
                     started = time.monotonic()
