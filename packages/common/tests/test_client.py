@@ -8,6 +8,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 from kubemq.grpc import kubemq_pb2_grpc as rpc
 
 from kubemq_celery_common import ConnectionFailed, Refused
+from kubemq_celery_common.census import take_census
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
@@ -159,3 +160,30 @@ def test_every_call_has_a_deadline(kubemq_url, kubemq_broker, channel):
         for call in calls:
             with pytest.raises(ConnectionFailed, match="answer"):
                 call()
+
+
+def test_a_namespace_hides_its_channels_from_other_clients(kubemq_url, client, channel):
+    apart = Client(Settings.read(kubemq_url, {"namespace": "apart"}))
+    apart.send_batch([Message(channel, b"1"), Message(channel, b"2")])
+    assert client.depths([channel])[channel].waiting == 0
+    assert apart.depths([channel])[channel].waiting == take_census(apart)[channel].waiting == 2
+    with apart.downstream() as stream:
+        taken = stream.get(channel)
+        stream.move(taken, taken.messages, f"{channel}.moved")
+        stream.confirm(taken)
+    assert apart.peek(f"{channel}.moved")[0].channel == f"{channel}.moved"
+    assert client.peek(f"ns.apart.{channel}.moved")[0].body == b"1"
+
+
+def test_a_server_without_channel_management_keeps_its_channels(client, channel):
+    client.send(Message(channel, b"x"))
+    assert not client.delete_channel(channel)
+    assert client.peek(channel)
+
+
+@pytest.mark.kubemq(channel_management=True)
+def test_channels_are_listed_and_deleted_where_the_server_offers_it(client, channel):
+    client.send(Message(channel, b"x"))
+    assert client.list_channels() == {channel: 1}
+    assert client.delete_channel(channel)
+    assert client.list_channels() == {}

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from kubemq_celery_common import sanitize_queue_name
-from kubemq_celery_common.names import channel_name, client_id
+from kubemq_celery_common.names import channel_name, client_id, in_namespace
 
 VALID = re.compile(r"[a-zA-Z0-9_-]+(\.[a-zA-Z0-9_-]+)*")
 
@@ -50,6 +50,14 @@ def test_no_two_texts_share_a_strict_channel():
     channels = set(map(channel_name, texts))
     assert len(channels) == len(texts)
     assert all(VALID.fullmatch(each) and len(each) <= 246 for each in channels)
+
+
+def test_no_two_namespaces_share_a_channel():
+    channels = set(map(channel_name, random_names("ab._ж")))
+    names = {in_namespace(space, each) for space in ("a", "a_", "b" * 64) for each in channels}
+    assert len(names) == 3 * len(channels)
+    assert all(VALID.fullmatch(each) and len(each) <= 246 for each in names)
+    assert (in_namespace("", "celery"), in_namespace("a", "celery")) == ("celery", "ns.a.celery")
 
 
 def test_an_empty_name_is_refused():

@@ -109,3 +109,14 @@ def test_any_sign_of_tls_turns_it_on_and_nothing_turns_it_off():
         assert read(use_ssl={"cert_reqs": ssl.CERT_NONE}).tls_enabled
     with pytest.raises(ConfigurationError, match="tls_enabled"):
         read("kubemq+tls://host", tls_enabled=False)
+
+
+@pytest.mark.parametrize(("typed", "namespace"), [(" Prod ", "prod"), (0, "0"), ("", "")])
+def test_a_namespace_is_read_as_typed(typed, namespace):
+    assert Settings.read("kubemq://", {"Namespace": typed}).namespace == namespace
+
+
+@pytest.mark.parametrize("typed", ["a.b", "a b", "prod:", "x" * 65, True, ["a"]])
+def test_a_namespace_that_could_collide_is_refused(typed):
+    with pytest.raises(ConfigurationError, match="'namespace' must be at most 64"):
+        Settings.read("kubemq://", {"namespace": typed})

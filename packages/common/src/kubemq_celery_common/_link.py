@@ -113,6 +113,8 @@ class Link:
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
         self.limits: Limits | None = None
         self._lacks_queues_info = False
+        #: The first request to manage channels, which may still be waiting for its answer.
+        self.management_probe: Any = None
         #: The server's clock less our monotonic one, as of its last stamp on a send.
         self.clock_offset: float | None = None
         channel = _dial(settings)

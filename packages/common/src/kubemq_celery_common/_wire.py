@@ -33,11 +33,11 @@ class Unsupported(Refused):
     """This server does not have the call."""
 
 
-def encode(message: Message, client_id: str) -> pb.QueueMessage:
+def encode(message: Message, client_id: str, settings: Settings) -> pb.QueueMessage:
     encoded = pb.QueueMessage(
         MessageID=message.id,
         ClientID=client_id,
-        Channel=message.channel,
+        Channel=settings.on_server(message.channel),
         Metadata=message.metadata,
         Body=message.body,
     )
@@ -50,10 +50,10 @@ def encode(message: Message, client_id: str) -> pb.QueueMessage:
     return encoded
 
 
-def decode(message: pb.QueueMessage) -> Message:
+def decode(message: pb.QueueMessage, channel: str) -> Message:
     attributes, tags = message.Attributes, message.Tags
     return Message(
-        message.Channel,
+        channel,
         message.Body,
         {key: tags[key] for key in tags},
         message.Metadata,
@@ -63,9 +63,9 @@ def decode(message: pb.QueueMessage) -> Message:
     )
 
 
-def decode_event(event: pb.EventReceive) -> Message:
+def decode_event(event: pb.EventReceive, channel: str) -> Message:
     return Message(
-        event.Channel,
+        channel,
         event.Body,
         dict(event.Tags),
         event.Metadata,

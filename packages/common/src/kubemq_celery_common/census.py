@@ -6,6 +6,7 @@ from typing import NamedTuple
 from . import _wire
 from ._link import link_to, redialling
 from .client import Client
+from .settings import Settings
 
 __all__ = ["Census", "Holding", "take_census"]
 
@@ -22,15 +23,17 @@ class Holding(NamedTuple):
 
 
 class Census:
-    def __init__(self, holdings: Mapping[str, Holding]) -> None:
-        self._holdings = holdings
+    def __init__(self, holdings: Mapping[str, Holding], settings: Settings) -> None:
+        self._holdings, self._settings = holdings, settings
 
     def __len__(self) -> int:
+        """Count the channels of all namespaces, as they share the server's files."""
         return len(self._holdings)
 
     def __getitem__(self, channel: str) -> Holding:
         """Of channels whose names differ only in trimmed characters, this is the fullest."""
-        found = self._holdings.get(channel) or self._holdings.get(channel.strip(_wire.TRIMMED))
+        name = self._settings.on_server(channel)
+        found = self._holdings.get(name) or self._holdings.get(name.strip(_wire.TRIMMED))
         return found or Holding()
 
 
@@ -45,4 +48,4 @@ def take_census(client: Client) -> Census | None:
         waiting = _wire.waiting_on(queue)
         holding = Holding(waiting, queue.size, queue.first, queue.last, max(dropped, 0))
         holdings[queue.name] = max(holding, holdings.get(queue.name, holding))
-    return Census(holdings)
+    return Census(holdings, client.settings)

@@ -9,6 +9,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire, events, unary
 from ._link import Link, link_to, redialling
+from ._management import Management
 from .downstream import Downstream
 from .errors import ConnectionFailed, KubeMQError, TooLarge
 from .messages import Depth, Limits, Message, ServerInfo
@@ -40,27 +41,27 @@ class Client:
     def ping(self, timeout: float | None = None) -> ServerInfo:
         link = link_to(self.settings)
         reply = link.call(link.stub.Ping, pb.Empty(), timeout or self.settings.connection_timeout)
+        if link.clock_offset is None:
+            # Both parts are cut to whole seconds. Within that margin, our own clock is as good.
+            earliest = reply.ServerStartTime + reply.ServerUpTimeSeconds
+            now = min(max(time.time(), earliest), earliest + 2) if earliest else time.time()
+            link.clock_offset = now - time.monotonic()
         return ServerInfo(reply.Host, reply.Version, reply.ServerStartTime)
 
     def send(self, message: Message) -> None:
         """Store a message on a queue channel, and return once the server has confirmed it."""
         link = link_to(self.settings)
-        request = _wire.encode(message, link.queues_id)
+        request = _wire.encode(message, link.queues_id, self.settings)
         result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
         if result.IsError:
-            raise _wire.reply_error(f"store a message on {message.channel!r}", result.Error)
+            raise _wire.reply_error(f"store a message on {request.Channel!r}", result.Error)
         link.clock_offset = result.SentAt / 1e9 - time.monotonic()
 
     def now(self) -> float:
         """Return the time by the server's clock, which stamps messages."""
-        link = link_to(self.settings)
-        if link.clock_offset is None:
-            reply = link.call(link.stub.Ping, pb.Empty(), self.settings.connection_timeout)
-            # Both parts are cut to whole seconds. Within that margin, our own clock is as good.
-            earliest = reply.ServerStartTime + reply.ServerUpTimeSeconds
-            now = min(max(time.time(), earliest), earliest + 2) if earliest else time.time()
-            link.clock_offset = now - time.monotonic()
-        return time.monotonic() + link.clock_offset
+        while (offset := link_to(self.settings).clock_offset) is None:
+            self.ping()
+        return time.monotonic() + offset
 
     def send_batch(self, messages: Iterable[Message]) -> None:
         """Store messages in order. If this raises, some of them may have been stored.
@@ -100,7 +101,7 @@ class Client:
         request = unary.request(link, channel, count, wait)
         timeout = wait + self.settings.connection_timeout
         return unary.messages_of(
-            channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+            link, channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
     @redialling
@@ -112,7 +113,7 @@ class Client:
         link = link_to(self.settings)
         request = unary.request(link, channel, count, 1)
         reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
-        messages = [] if reply is None else unary.messages_of(channel, reply)
+        messages = [] if reply is None else unary.messages_of(link, channel, reply)
         return messages if len(messages) == count else []
 
     def take(self, channel: str, count: int = 1) -> list[Message]:
@@ -125,7 +126,7 @@ class Client:
         request = unary.request(link, channel, count, 1, peek=False)
         timeout = 1 + self.settings.connection_timeout
         return unary.messages_of(
-            channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+            link, channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
     def watch(
@@ -135,7 +136,8 @@ class Client:
         link = link_to(self.settings)
         # The server's wait starts only after other clients' peeks on the channel have ended.
         # They are watching meanwhile, so running out of time just means "nothing yet".
-        return unary.Pending(link, unary.request(link, channel, 1, wait), wait * 1.2, on_done)
+        asked = unary.request(link, channel, 1, wait)
+        return unary.Pending(link, channel, asked, wait * 1.2, on_done)
 
     def line_up(
         self, channel: str, wait: int, on_done: Callable[[], None] = lambda: None
@@ -146,7 +148,7 @@ class Client:
         """
         link = link_to(self.settings)
         asked = unary.request(link, channel, 1, wait, peek=False)
-        return unary.Pending(link, asked, wait + self.settings.connection_timeout, on_done)
+        return unary.Pending(link, channel, asked, wait + self.settings.connection_timeout, on_done)
 
     def downstream(self, lifetime: float | None = None) -> Downstream:
         """Open a stream. The server ends it after `lifetime`, even if this process is frozen."""
@@ -163,12 +165,10 @@ class Client:
         on_error: Callable[[KubeMQError], None] = lambda error: None,
         *,
         group: str = "",
-        store: bool = False,
     ) -> events.Subscription:
-        """Return an active subscription. With `store`, it has replayed the stored events."""
+        """Return an active subscription."""
         link = link_to(self.settings)
-        start = 1 if store else None
-        subscription = events.Subscription(link, channel, on_event, on_error, group, start)
+        subscription = events.Subscription(link, channel, on_event, on_error, group)
         try:
             subscription.catch_up()
         except BaseException:
@@ -182,9 +182,28 @@ class Client:
         start: int,
         on_event: Callable[[Message], None],
         on_error: Callable[[KubeMQError], None] = lambda error: None,
+        client_id: str = "",
     ) -> events.Subscription:
-        """Begin to read an Events Store channel at a sequence number, or with 0 at its end."""
-        return events.Subscription(link_to(self.settings), channel, on_event, on_error, "", start)
+        """Begin to read an Events Store channel at a sequence number, or with 0 at its end.
+
+        The server remembers each `client_id` for good, and resumes it whatever `start` says.
+        """
+        link = link_to(self.settings)
+        return events.Subscription(link, channel, on_event, on_error, "", start, client_id)
+
+    def delete_channel(self, channel: str) -> bool:
+        """Delete a queue channel with all that it holds, and return whether that was done.
+
+        The community server cannot. A process waits at most once, and briefly, to learn that.
+        """
+        return Management(link_to(self.settings)).delete(channel)
+
+    def list_channels(self) -> dict[str, int] | None:
+        """Return how many messages wait on every queue channel, by its name on the server.
+
+        This is for a server without depths, and may be 15 s behind. None if it cannot tell.
+        """
+        return Management(link_to(self.settings)).list()
 
     def evict(self, client_id: str) -> bool:
         """Have the server's store drop a client that is gone. Return False if it is connected."""
@@ -202,7 +221,8 @@ class Client:
         The server reports `EU.x`, `US.x` and `x` all as `x`. If a channel exists, its depth is
         among those returned. The server scans all of its channels to answer, so ask sparingly.
         """
-        names = {name for channel in channels for name in (channel, channel.strip(_wire.TRIMMED))}
+        own = {channel: self.settings.on_server(channel) for channel in channels}
+        names = {name for each in own.values() for name in (each, each.strip(_wire.TRIMMED))}
         # The server compares every name that we give with every channel that it has.
         asked = ";".join(names) if len(names) <= _MOST_NAMES and "" not in names else ""
         if not channels or (queues := link_to(self.settings).list_queues(asked)) is None:
@@ -213,8 +233,8 @@ class Client:
                 depth = Depth(_wire.waiting_on(queue), queue.last)
                 reported.setdefault(queue.name, []).append(depth)
         return {
-            channel: reported.get(channel) or reported.get(channel.strip(_wire.TRIMMED), [])
-            for channel in channels
+            channel: reported.get(name) or reported.get(name.strip(_wire.TRIMMED), [])
+            for channel, name in own.items()
         }
 
     def limits(self) -> Limits:
@@ -231,7 +251,7 @@ class Client:
 
     def _highest(self, link: Link, policy_field: str, error: str) -> int:
         def too_high(value: int) -> bool:
-            probe = _wire.encode(Message("kombu.probe", b"probe"), link.queues_id)
+            probe = _wire.encode(Message("kombu.probe", b"probe"), link.queues_id, self.settings)
             probe.Policy.MaxReceiveQueue = "not a name"
             setattr(probe.Policy, policy_field, value)
             result = link.call(link.stub.SendQueueMessage, probe, self.settings.connection_timeout)
@@ -253,7 +273,7 @@ class Client:
 
 def _batch_request(link: Link, batch: Iterable[Message]) -> Any:
     return pb.QueueMessagesBatchRequest(
-        Messages=[_wire.encode(message, link.queues_id) for message in batch]
+        Messages=[_wire.encode(message, link.queues_id, link.settings) for message in batch]
     )
 
 

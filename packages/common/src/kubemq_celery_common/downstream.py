@@ -63,14 +63,16 @@ class Downstream:
 
     def get(self, channel: str, count: int = 1, wait: float = 1.0) -> Transaction:
         """Take `count` messages. With fewer there, this takes all of `wait`, and at least 1 s."""
-        sent = self._send(pb.Get, Channel=channel, MaxItems=count, WaitTimeout=int(wait * 1000))
-        self._held, self._stream.channel = count, channel
+        name = self._link.settings.on_server(channel)
+        sent = self._send(pb.Get, Channel=name, MaxItems=count, WaitTimeout=int(wait * 1000))
+        self._held, self._stream.channel = count, name
         reply = self._reply_to(sent, wait)
         if reply.IsError:
-            raise _wire.reply_error(f"read from {channel!r}", reply.Error)
+            raise _wire.reply_error(f"read from {name!r}", reply.Error)
         # When readers share a channel, the server can put a message in one reply twice.
         distinct = {each.Attributes.Sequence: each for each in reply.Messages}
-        taken = Transaction(reply.TransactionId, [_wire.decode(each) for each in distinct.values()])
+        messages = [_wire.decode(each, channel) for each in distinct.values()]
+        taken = Transaction(reply.TransactionId, messages)
         self._gets += 1
         self._bytes += sum(len(message.body) for message in taken.messages)
         if not taken.messages:
@@ -87,7 +89,8 @@ class Downstream:
 
     def move(self, transaction: Transaction, messages: Iterable[Message], channel: str) -> None:
         """Have the server move messages, in order, to the tail of a channel."""
-        self._settle(pb.ReQueueRange, transaction, messages, ReQueueChannel=channel)
+        name = self._link.settings.on_server(channel)
+        self._settle(pb.ReQueueRange, transaction, messages, ReQueueChannel=name)
 
     def release(self, transaction: Transaction) -> None:
         """Return what a transaction still holds to the head of its channel."""

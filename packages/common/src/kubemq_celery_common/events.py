@@ -4,6 +4,7 @@ import re
 import secrets
 import threading
 import time
+import zlib
 from collections.abc import Callable
 
 import grpc
@@ -14,20 +15,29 @@ from ._link import Link, Stream
 from .errors import ConnectionFailed, KubeMQError, Refused, as_connection_error
 from .messages import Message
 from .names import client_id
+from .settings import Settings
 from .signals import uninterrupted
 from .threads import Background
 
-__all__ = ["Subscription"]
+__all__ = ["Subscription", "store_client_id"]
 
 _PROBE = "kubemq-celery-probe"
 _STARTS = {0: pb.Subscribe.StartNewOnly, 1: pb.Subscribe.StartFromFirst}
+
+
+def store_client_id(settings: Settings, number: int | None = None) -> str:
+    """Return a client ID for Events Store: a new one, or the same for the same `number`."""
+    prefix = re.sub(r"[^a-zA-Z0-9_-]", "-", settings.client_id_prefix)  # The store allows no more.
+    if number is None:
+        return client_id(prefix, "pubsub")
+    return f"{prefix}-pubsub-{zlib.crc32(settings.on_server(str(number)).encode()):08x}"
 
 
 def publish(link: Link, message: Message, store: bool = False) -> None:
     event = pb.Event(
         EventID=message.id,
         ClientID=link.pubsub_id,
-        Channel=message.channel,
+        Channel=link.settings.on_server(message.channel),
         Metadata=message.metadata,
         Body=message.body,
         Tags=message.tags,
@@ -35,7 +45,7 @@ def publish(link: Link, message: Message, store: bool = False) -> None:
     )
     result = link.call(link.stub.SendEvent, event, link.settings.connection_timeout)
     if not result.Sent:
-        raise _wire.reply_error(f"publish to {message.channel!r}", result.Error)
+        raise _wire.reply_error(f"publish to {event.Channel!r}", result.Error)
 
 
 def evict(link: Link, client: str) -> bool:
@@ -44,7 +54,9 @@ def evict(link: Link, client: str) -> bool:
     The subscription names no start, so it is then refused too, and leaves nothing behind.
     """
     request = pb.Subscribe(
-        SubscribeTypeData=pb.Subscribe.EventsStore, ClientID=client, Channel="kombu.probe"
+        SubscribeTypeData=pb.Subscribe.EventsStore,
+        ClientID=client,
+        Channel=link.settings.on_server("kombu.probe"),
     )
     timeout = link.settings.connection_timeout
     try:
@@ -72,7 +84,8 @@ class Subscription:
         on_event: Callable[[Message], None],
         on_error: Callable[[KubeMQError], None],
         group: str,
-        start: int | None,
+        start: int | None = None,
+        client: str = "",
     ) -> None:
         self._link, self._channel, self._store = link, channel, start is not None
         self._on_event, self._on_error = on_event, on_error
@@ -80,22 +93,22 @@ class Subscription:
         self.error: KubeMQError | None = None
         #: On Events Store, the number of the last event that was passed on.
         self.sequence = 0
+        #: The number of the first, which tells where the server has really started.
+        self.first_sequence = 0
         request = pb.Subscribe(
             SubscribeTypeData=pb.Subscribe.Events,
             ClientID=link.pubsub_id,
-            Channel=channel,
+            Channel=link.settings.on_server(channel),
             Group=group,
         )
         if start is not None:
-            # The store takes a narrow alphabet, and resumes an ID that it has seen before.
-            prefix = re.sub(r"[^a-zA-Z0-9_-]", "-", link.settings.client_id_prefix)
-            request.ClientID = client_id(prefix, "pubsub")
+            request.ClientID = client or store_client_id(link.settings)
             request.SubscribeTypeData = pb.Subscribe.EventsStore
             request.EventsStoreTypeData = _STARTS.get(start, pb.Subscribe.StartAtSequence)
             request.EventsStoreTypeValue = start
         self.client_id: str = request.ClientID
         self._stream = Stream(
-            link, link.stub.SubscribeToEvents(request, metadata=link.metadata), channel
+            link, link.stub.SubscribeToEvents(request, metadata=link.metadata), request.Channel
         )
         self._thread = Background("events", self._read, self._end)
         self._thread.start()
@@ -134,8 +147,9 @@ class Subscription:
     def _read(self) -> None:
         try:
             for event in self._stream.call:
+                self.first_sequence = self.first_sequence or event.Sequence
                 if event.Metadata != _PROBE:
-                    self._on_event(_wire.decode_event(event))
+                    self._on_event(_wire.decode_event(event, self._channel))
                 self.sequence = event.Sequence
                 if event.Metadata == _PROBE and (seen := self._probes.get(event.EventID)):
                     seen.set()

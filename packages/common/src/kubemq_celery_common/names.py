@@ -41,6 +41,14 @@ def channel_name(text: str) -> str:
     return text if _is_plain(text) and not _ENCODED.search(text) else _encode(text)
 
 
+def in_namespace(namespace: str, channel: str) -> str:
+    """Return the name under which the server has a channel. A namespace has no dots."""
+    if not namespace:
+        return channel
+    name = f"ns.{namespace}.{channel}"
+    return name if len(name) <= MAX_CHANNEL_LENGTH else _encode(name)
+
+
 def client_id(prefix: str, role: Literal["queues", "pubsub"]) -> str:
     """Return a new client ID."""
     return f"{prefix}-{role}-{secrets.token_hex(4)}"

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeVar
 
 from . import values
 from .errors import AuthenticationFailed, ConfigurationError, warn_once
+from .names import in_namespace
 from .url import format_address, parse_url
 
-__all__ = ["SERVER_MAX_SIZE", "Settings", "option"]
+__all__ = ["KEY_PREFIX_WARNING", "SERVER_MAX_SIZE", "Settings", "key_prefix_in", "option"]
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
@@ -26,6 +27,20 @@ _SSL_KEYS = {
     "keyfile": "tls_key_file",
     "server_hostname": "tls_server_name",
 }
+
+# Taken as a namespace, it would hide the tasks that release 0.1 queued while ignoring it.
+_KEY_PREFIX = "global_keyprefix"
+KEY_PREFIX_WARNING = (
+    "global_keyprefix {!r} does NOT keep deployments apart on KubeMQ: all that have no namespace "
+    "share their tasks and results. Set the option 'namespace', and bring queued tasks along "
+    "with `celery kubemq move`."
+)
+
+
+def key_prefix_in(options: Mapping[str, Any]) -> str:
+    """Return what options that were written for Redis give as their ``global_keyprefix``."""
+    given = (value for key, value in options.items() if str(key).strip().lower() == _KEY_PREFIX)
+    return str(next(given, None) or "").strip()
 
 
 def option(default: T, read: Callable[[object], T], *, secret: bool = False) -> T:
@@ -45,6 +60,8 @@ class Settings:
     auth_token_file: str = option("", values.file)
     #: gRPC would otherwise take one from http_proxy, which is there for the tasks' own calls.
     proxy: str = option("", values.text, secret=True)
+    #: The client adds it to every channel's name, so no other code need know of it.
+    namespace: str = option("", values.label)
     client_id_prefix: str = option("celery", values.text)
     connection_timeout: float = option(10.0, values.positive_seconds)
     max_send_size: int = option(SERVER_MAX_SIZE, values.positive_count)
@@ -73,6 +90,8 @@ class Settings:
         where = parse_url(url)
         given = cls._read_options({**_ssl_options(use_ssl), **options})
         given.setdefault("auth_token", where.token)
+        if (prefix := key_prefix_in(options)) and "namespace" not in given:
+            warn_once(KEY_PREFIX_WARNING.format(prefix))
         implied = where.tls or use_ssl or any(given[key] for key in given if key.startswith("tls_"))
         if implied and not given.setdefault("tls_enabled", True):
             raise ConfigurationError("tls_enabled is false, but the URL or a setting asks for TLS")
@@ -84,7 +103,7 @@ class Settings:
         given = {}
         for key, value in options.items():
             name = str(key).strip().lower()
-            if name in cls.FOREIGN:
+            if name in cls.FOREIGN or name == _KEY_PREFIX:
                 continue
             if name in cls.OBSOLETE:
                 warn_once(f"The KubeMQ option {name!r} has no effect: {cls.OBSOLETE[name]}.")
@@ -132,6 +151,10 @@ class Settings:
     @property
     def address(self) -> str:
         return format_address(self.host, self.port)
+
+    def on_server(self, channel: str) -> str:
+        """Return the name under which the server has a channel."""
+        return in_namespace(self.namespace, channel)
 
     def masked_url(self, mask: str = "**") -> str:
         scheme = "kubemq+tls" if self.tls_enabled else "kubemq"

@@ -19,17 +19,17 @@ __all__ = ["Pending"]
 def request(link: Link, channel: str, count: int, wait: int, *, peek: bool = True) -> Any:
     return pb.ReceiveQueueMessagesRequest(
         ClientID=link.queues_id,
-        Channel=channel,
+        Channel=link.settings.on_server(channel),
         MaxNumberOfMessages=count,
         WaitTimeSeconds=wait,
         IsPeak=peek,
     )
 
 
-def messages_of(channel: str, reply: Any) -> list[Message]:
+def messages_of(link: Link, channel: str, reply: Any) -> list[Message]:
     if reply.IsError:
-        raise _wire.reply_error(f"read from {channel!r}", reply.Error)
-    return [_wire.decode(message) for message in reply.Messages]
+        raise _wire.reply_error(f"read from {link.settings.on_server(channel)!r}", reply.Error)
+    return [_wire.decode(message, channel) for message in reply.Messages]
 
 
 class Pending:
@@ -39,10 +39,12 @@ class Pending:
     """
 
     @uninterrupted()
-    def __init__(self, link: Link, asked: Any, timeout: float, on_done: Callable[[], None]) -> None:
-        self._channel, self._peek = asked.Channel, asked.IsPeak
+    def __init__(
+        self, link: Link, channel: str, asked: Any, timeout: float, on_done: Callable[[], None]
+    ) -> None:
+        self._channel, self._peek = channel, asked.IsPeak
         call = link.stub.ReceiveQueueMessages.future(asked, timeout, link.metadata)
-        self._stream = Stream(link, call, self._channel)
+        self._stream = Stream(link, call, asked.Channel)
         self._done = done = threading.Event()
 
         def finish(call: object) -> None:
@@ -63,7 +65,7 @@ class Pending:
         self._done.wait()
         stream = self._stream
         try:
-            messages = messages_of(self._channel, stream.call.result())
+            messages = messages_of(stream.link, self._channel, stream.call.result())
         except (grpc.RpcError, grpc.FutureCancelledError) as error:
             if stream.closed:
                 return None

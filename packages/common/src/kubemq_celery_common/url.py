@@ -45,7 +45,10 @@ def parse_url(url: str) -> Url:
     if parts.username and parts.password is None:
         raise _bad("the token goes after a colon, as in kubemq://:token@host")
     if parts.path.strip("/"):
-        raise _bad(f"KubeMQ has no virtual hosts or databases, so remove {parts.path!r}")
+        raise _bad(
+            f"KubeMQ has no virtual hosts or databases, so remove {parts.path!r}; "
+            "the option 'namespace' keeps deployments apart"
+        )
     if parts.query or parts.fragment:
         raise _bad("it takes no query; give options in the transport options")
     host = unquote(parts.hostname or "localhost")

@@ -5,6 +5,7 @@ Each returns a clean value or raises ValueError with what it expected.
 
 import math
 import os
+import re
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -26,6 +27,14 @@ def text_or_callable(value: object) -> str | Callable[[], str]:
     if not (callable(value) or isinstance(value, str)):
         raise ValueError("text, or a function that returns it")
     return value if callable(value) else value.strip()
+
+
+def label(value: object) -> str:
+    """Read a name in any letter case, or a number, such as that of a Redis database."""
+    name = str(value).strip().lower()
+    if type(value) is bool or not re.fullmatch("[a-z0-9_-]{1,64}", name):
+        raise ValueError("at most 64 of the letters a to z, digits, '-' and '_'")
+    return name
 
 
 def flag(value: object) -> bool:
