@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kombu.exceptions import OperationalError
 
-from kubemq_celery._commands.census import count
 from kubemq_celery._commands.connecting import connect
 from kubemq_celery._model.channels import lock_channel
+from kubemq_celery._store.counts import count
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings

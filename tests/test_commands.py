@@ -2,6 +2,7 @@
 
 import json
 import signal
+from importlib import import_module
 
 import pytest
 from kombu import Exchange, Queue
@@ -10,18 +11,7 @@ from kombu.transport.virtual import UndeliverableWarning
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
-
-
-def ask(deployment, *arguments, status=0, **config):
-    exited, output = deployment.run("kubemq", *arguments, "--json", **config)
-    assert exited == status, output
-    return json.loads("".join(line for line in output.splitlines() if "examined" not in line))
-
-
-def problems(findings):
-    found = [each for each in findings if each["status"] != "ok"]
-    assert all(each["remedy"] for each in found)
-    return [(each["check"], each["status"]) for each in found]
+from tests.support.commands import ask, problems
 
 
 @pytest.fixture
@@ -62,6 +52,22 @@ def test_doctor_fails_on_a_wrong_token(deployment):
     assert problems(wrong) == [("access", "failed")]
 
 
+@pytest.mark.parametrize("scheme", ["kubemq", "redis"])
+def test_doctor_fails_on_a_result_backend_that_cannot_be_reached(deployment, dead_address, scheme):
+    backend = f"{scheme}://:secret@{dead_address}"
+    findings = ask(deployment, "doctor", status=1, result_backend=backend)
+    assert problems(findings) == [("backend", "failed")]
+    assert "secret" not in str(findings)
+
+
+def test_doctor_warns_of_a_server_with_many_channels(deployment, own_broker, monkeypatch):
+    doctor = import_module("kubemq_celery._commands.doctor")
+    monkeypatch.setattr(doctor, "_MANY_CHANNELS", 50)
+    Client(Settings.read(deployment.url, {})).send_batch(Message(f"c{n}", b"x") for n in range(50))
+    findings = [each._asdict() for each in doctor.examine(deployment.app, [])]
+    assert problems(findings) == [("channels", "warning")]
+
+
 def test_doctor_warns_of_conflicts_and_stranded_messages(deployment):
     client = Client(Settings.read(deployment.url, {}))
     client.send(Message(deployment.queue, b"held"))
@@ -90,7 +96,13 @@ def test_queues_counts_each_state(deployment, dead, tmp_path):
 def test_dead_letters_are_listed_requeued_and_purged(deployment, dead):
     other = deployment.name("other")
     first, second = bury(deployment, 3, deployment.queue), bury(deployment, 2, other)
-    letters = ask(deployment, "dead-letters", "list")
+    backend = {"result_backend": deployment.url}
+    deployment.new_app(**backend).backend.mark_as_failure(first[1], KeyError("sku"))
+    letters = ask(deployment, "dead-letters", "list", **backend)
+    assert [(each["args"], each["error"]) for each in letters[:2]] == [
+        ("(0,)", None),
+        ("(1,)", "KeyError('sku')"),
+    ]
     assert [each["id"] for each in letters] == first + second
     assert (letters[0]["task"], letters[0]["reason"]) == ("work", "rejected")
 

@@ -83,7 +83,7 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
     task["headers"]["eta"] = task["headers"]["expires"] = None
     names = [
         "priority",
-        *(f"kombu-{e}" for e in ("level", "due", "expires", "failures", "dead-at")),
+        *(f"kombu-{e}" for e in ("level", "due", "expires", "failures", "dead-at", "sent")),
     ]
     entry = {"v": 1, "subject": "0" * 16, "lasting": False, "at": time.time(), "removed": False}
     started = client.ping().started
@@ -92,6 +92,11 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
         entry | {"kind": "binding", "fields": ["direct", "key", deployment.queue]},
         entry | {"kind": "priority", "subject": deployment.queue, "fields": [1]},
         entry | {"kind": "delays", "subject": deployment.queue, "fields": []},
+        entry | {"kind": "queue", "subject": deployment.queue, "fields": [], "lasting": True},
+        entry | {"kind": "renewal", "subject": deployment.queue, "fields": [time.time()]},
+        entry | {"kind": "loss", "subject": deployment.queue, "fields": [3, True]},
+        entry | {"kind": "canary", "subject": "kombu.probe.idle", "fields": [1.5, started]},
+        entry | {"kind": "presence", "fields": ["client", 86400.0]},
     ]
     journal = f"kombu.journal.{deployment.queue}.{entry['subject']}"
     for number in range(400):
@@ -125,7 +130,14 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
     deployment.wait_for(lambda: "of a lost consumer" in worker.log or not worker.alive)
     deployment.send("work", "after")
     deployment.wait_for(lambda: deployment.ran() or not worker.alive)
-    for command in (["doctor"], ["queues"], ["dead-letters", "list"], ["dead-letters", "requeue"]):
+    for command in (
+        ["doctor"],
+        ["queues"],
+        ["scheduled", "list"],
+        ["upkeep", "--once"],
+        ["dead-letters", "list"],
+        ["dead-letters", "requeue"],
+    ):
         status, output = deployment.run("kubemq", *command)
         assert status == 0, output
     assert worker.stop() == 0, worker.log[-5000:]

@@ -1,5 +1,6 @@
 """Signals, children, proxies and refusals, as real deployments have them."""
 
+import contextlib
 import socket
 import threading
 
@@ -7,6 +8,8 @@ import pytest
 from celery.exceptions import SoftTimeLimitExceeded
 
 from kubemq_celery_common import ConnectionFailed
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.settings import Settings
 from tests.support.deployment import after
 from tests.support.proxy import Proxy
 
@@ -103,18 +106,62 @@ def test_a_state_is_read_after_an_idle_connection_was_dropped(deployment, kubemq
 )
 def test_a_refused_worker_stays_up_names_the_cause_and_backs_off(deployment, cause):
     if cause == "STORE_MAX_SUBSCRIBERS":
-        assert deployment.run("kubemq", "queues")[0] == 0
+        client = Client(Settings.read(deployment.url, {}))
+        with contextlib.closing(client.follow("kombu.registry", 0, print)) as only:
+            only.catch_up()
     elif cause == "STORE_MAX_QUEUES":
         deployment.send("work", "takes the last channel")
-        status, output = deployment.run("kubemq", "doctor")
-        assert status == 1 and cause in output
+    status, output = deployment.run("kubemq", "doctor")
+    assert status == 1 and cause in output
     # With no gossip, the first call to be refused is always that of the first heartbeat.
     worker = deployment.worker("--without-gossip", wait=False)
     deployment.wait_for(lambda: "tries are spaced out" in worker.log)
     deployment.wait_for(after(5))
     assert worker.alive and cause in worker.log
     assert worker.log.count("Connected to") <= 5
+    assert worker.log.count("broker lost") == 1
     assert worker.stop() == 0
+
+
+FOLLOWERS = """
+import os
+from kubemq_celery._commands.connecting import connect
+from kubemq_celery._model.records import queue_record
+
+def start_and_end(number):
+    server = connect(app)
+    assert len(server.known()) == number
+    server.registry.put(queue_record(f"queue{number}"))
+    server.registry.follower().stop()
+
+for number in range(25):
+    if not os.fork():
+        start_and_end(number)
+        os._exit(0)
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.kubemq(max_subscribers=8)
+def test_processes_that_come_and_go_use_up_no_subscriptions_and_miss_no_record(deployment):
+    assert deployment.script(FOLLOWERS) == ""
+
+
+@pytest.mark.kubemq(only="fake", channel_management=True)
+def test_a_server_that_can_delete_channels_keeps_no_lease_or_journal(deployment, kubemq_broker):
+    def leftovers():
+        return [e for e in kubemq_broker.channels() if e.startswith(("kombu.j", "kombu.l"))]
+
+    deployment.configure(task_acks_late=True)
+    deployment.send("work", "slow", 1)
+    killed = deployment.worker(pool="solo")
+    deployment.wait_for_count(1, "start")
+    killed.kill()
+    assert len(leftovers()) == 2
+    worker = deployment.worker(pool="solo")
+    deployment.wait_for_count(1)
+    assert worker.stop() == 0
+    assert leftovers() == []
 
 
 @pytest.mark.kubemq(max_messages=100)

@@ -2,12 +2,13 @@
 
 import signal
 import socket
+import zlib
 from collections import Counter
 
 import pytest
 
-from kubemq_celery._commands.census import count
 from kubemq_celery._commands.connecting import connect
+from kubemq_celery._store.counts import count
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
@@ -152,7 +153,7 @@ def test_a_process_replays_the_registry_only_from_the_last_checkpoint(deployment
 
 def test_a_checkpoint_of_a_lost_log_is_replaced(deployment, own_broker):
     client, channel = Client(Settings.read(deployment.url, {})), "kombu.registry.checkpoint"
-    client.send(Message(channel, b"", {"covers": "100"}, "kombu-checkpoint/1"))
+    client.send(Message(channel, zlib.compress(b""), {"covers": "100"}, "kombu-checkpoint/1"))
     deployment.worker()
     deployment.send("work", "routed", exchange=deployment.queue, routing_key=deployment.queue)
     deployment.wait_for_count(1)

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from kombu import Exchange, Queue
 
-from kubemq_celery._commands.census import count
 from kubemq_celery._commands.connecting import connect
+from kubemq_celery._store.counts import count
 
 
 @pytest.fixture

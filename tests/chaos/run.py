@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from kombu.exceptions import OperationalError
 
-from kubemq_celery._commands.census import count
 from kubemq_celery._commands.connecting import connect
+from kubemq_celery._store.counts import count
 from tests.support.deployment import Deployment
 from tests.support.proxy import Proxy
 

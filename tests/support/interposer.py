@@ -39,7 +39,8 @@ def _role(channel):
 class Interposer(grpc.GenericRpcHandler):
     """A step is a call's name and its number among the calls of that name since `arm`."""
 
-    def __init__(self, address):
+    def __init__(self, address, without=None):
+        self._without = without
         self.steps = []
         self.struck = threading.Event()
         self.dead = False
@@ -76,6 +77,8 @@ class Interposer(grpc.GenericRpcHandler):
 
     def service(self, details):
         path = details.method
+        if path.rpartition("/")[2] == self._without:
+            return None
         if path.endswith("QueuesDownstream"):
             return grpc.stream_stream_rpc_method_handler(lambda *a: self._downstream(path, *a))
         if path.endswith("SubscribeToEvents"):

@@ -2,6 +2,8 @@
 
 import inspect
 
+import flower.app
+import flower.utils.broker
 import pytest
 from celery import beat, platforms
 from celery.concurrency import asynpool
@@ -15,6 +17,10 @@ RELIES_ON = {
         (beat, "platforms.close_open_fds("),
         (platforms.DaemonContext, " close_open_fds(keep)"),
     ],
+    "show_queues_in_flower": [
+        (flower.app, "import_default_modules()"),
+        (flower.utils.broker.Broker, "def __new__(cls, broker_url"),
+    ],
     "allow_mingle_and_gossip": [
         (mingle, "in self.compatible_transports"),
         (gossip, "in self.compatible_transports"),
@@ -23,7 +29,10 @@ RELIES_ON = {
         (loops.asynloop, "obj.create_task_handler()"),
         (loops.synloop, "obj.create_task_handler()"),
     ],
-    "back_off_when_refused": [(Consumer, "blueprint.restart(self)")],
+    "back_off_when_refused": [
+        (Consumer, "blueprint.restart(self)"),
+        (Consumer.on_connection_error_after_connected, " warn("),
+    ],
     "ignore_malformed_gossip": [(gossip, "c.gossip = self"), (gossip, "partial(self.on_message")],
     "wake_on_call_soon": [(Consumer, "def call_soon(self, p, *args, **kwargs)")],
     "ack_before_shutdown": [

@@ -19,6 +19,8 @@ _TLS = re.compile(r"ssl|tls|certificate|peer name|hostname verification", re.IGN
 #: QueuesInfo trims these characters from both ends of each name, meaning to cut a prefix.
 TRIMMED = "_QUES."
 
+ID_IN_USE = ("clientID already registered", "duplicate durable")
+
 _LIMITS = {
     "too many channels": "the server has reached STORE_MAX_QUEUES",
     "too many subscriptions": "the server has reached STORE_MAX_SUBSCRIBERS",
@@ -105,7 +107,7 @@ def status_error(error: grpc.RpcError, settings: Settings, channel: str) -> Kube
         return TooLarge(f"Too large for {server}, max_send_size or max_receive_size: {text}")
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
         return TimedOut(f"{server} did not answer in time")
-    if text.startswith("Error ") or _limit_behind(text):
+    if text.startswith("Error ") or _limit_behind(text) or any(s in text for s in ID_IN_USE):
         return reply_error(f"serve {channel!r}" if channel else "serve a call", text)
     if settings.tls_enabled and _TLS.search(text):
         return AuthenticationFailed(f"TLS with {server} failed; check the certificates: {text}")

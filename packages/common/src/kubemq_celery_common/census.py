@@ -30,6 +30,11 @@ class Census:
         """Count the channels of all namespaces, as they share the server's files."""
         return len(self._holdings)
 
+    def __contains__(self, channel: str) -> bool:
+        """The server leaves out a channel whose messages have all aged out."""
+        name = self._settings.on_server(channel)
+        return name in self._holdings or name.strip(_wire.TRIMMED) in self._holdings
+
     def __getitem__(self, channel: str) -> Holding:
         """Of channels whose names differ only in trimmed characters, this is the fullest."""
         name = self._settings.on_server(channel)

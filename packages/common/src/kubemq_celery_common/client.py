@@ -2,6 +2,7 @@
 
 import bisect
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -210,9 +211,14 @@ class Client:
         return events.evict(link_to(self.settings), client_id)
 
     def depths(self, channels: Sequence[str]) -> dict[str, Depth]:
-        """Return the depth of each channel for which `candidates` has no more than one."""
-        found = self.candidates(channels).items()
-        return {name: each[0] if each else Depth(0, 0) for name, each in found if len(each) < 2}
+        """Return the depth of each channel for which `candidates` leaves no doubt."""
+        found = self.candidates(channels)
+        claims = Counter(map(id, found.values()))
+        return {
+            name: each[0] if each else Depth(0, 0)
+            for name, each in found.items()
+            if len(each) * claims[id(each)] < 2
+        }
 
     @redialling
     def candidates(self, channels: Sequence[str]) -> dict[str, list[Depth]]:

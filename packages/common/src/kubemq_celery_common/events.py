@@ -19,7 +19,7 @@ from .settings import Settings
 from .signals import uninterrupted
 from .threads import Background
 
-__all__ = ["Subscription", "store_client_id"]
+__all__ = ["Subscription", "is_in_use", "is_over_limit", "store_client_id"]
 
 _PROBE = "kubemq-celery-probe"
 _STARTS = {0: pb.Subscribe.StartNewOnly, 1: pb.Subscribe.StartFromFirst}
@@ -31,6 +31,16 @@ def store_client_id(settings: Settings, number: int | None = None) -> str:
     if number is None:
         return client_id(prefix, "pubsub")
     return f"{prefix}-pubsub-{zlib.crc32(settings.on_server(str(number)).encode()):08x}"
+
+
+def is_in_use(refusal: Refused) -> bool:
+    """Whether Events Store refused a subscription because its client ID is connected."""
+    return any(sign in str(refusal) for sign in _wire.ID_IN_USE)
+
+
+def is_over_limit(refusal: Refused) -> bool:
+    """Whether Events Store refused a new client ID. One that it knows may still subscribe."""
+    return "too many subscriptions" in str(refusal)
 
 
 def publish(link: Link, message: Message, store: bool = False) -> None:
@@ -93,8 +103,8 @@ class Subscription:
         self.error: KubeMQError | None = None
         #: On Events Store, the number of the last event that was passed on.
         self.sequence = 0
-        #: The number of the first, which tells where the server has really started.
-        self.first_sequence = 0
+        #: None has been left out from this number on, wherever the server chose to start.
+        self.unbroken_from = 0
         request = pb.Subscribe(
             SubscribeTypeData=pb.Subscribe.Events,
             ClientID=link.pubsub_id,
@@ -147,7 +157,8 @@ class Subscription:
     def _read(self) -> None:
         try:
             for event in self._stream.call:
-                self.first_sequence = self.first_sequence or event.Sequence
+                if not self.sequence or event.Sequence != self.sequence + 1:
+                    self.unbroken_from = event.Sequence
                 if event.Metadata != _PROBE:
                     self._on_event(_wire.decode_event(event, self._channel))
                 self.sequence = event.Sequence

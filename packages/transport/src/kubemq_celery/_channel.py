@@ -295,7 +295,8 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             self._receiving = Receiver(self._queues, self.qos.prefetch_count, ring)
             atexit.register(self._stop_receiving)
         if not (self._upkeep or (no_ack and queue.temporary)):
-            self._upkeep = Upkeep(self._queues, self._receiving, self._receiving.fail)
+            self._upkeep = Upkeep(self._queues, self._receiving)
+            self._upkeep.start(self._receiving.fail)
         return self._receiving
 
     def _stop_receiving(self) -> None:

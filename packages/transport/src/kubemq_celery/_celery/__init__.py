@@ -1,5 +1,6 @@
 """Registration with Celery. The worker's own modules load only when a worker starts."""
 
+import sys
 from typing import Any
 
 from celery import signals
@@ -16,6 +17,12 @@ def register() -> None:
     )
     patches.keep_grpc_files_in_children()
     signals.worker_init.connect(_on_worker_init)
+    signals.import_modules.connect(_on_import_modules)
+
+
+def _on_import_modules(**_: Any) -> None:
+    if "flower.app" in sys.modules:
+        patches.show_queues_in_flower()
 
 
 def _on_worker_init(sender: Any, **_: Any) -> None:

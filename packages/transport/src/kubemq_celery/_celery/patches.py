@@ -1,4 +1,4 @@
-"""Every change that we make to Celery. The manual lists them, and each has a test of its own."""
+"""Every change that we make to Celery and Flower. The manual lists them; each has a test."""
 
 import contextlib
 import logging
@@ -12,11 +12,13 @@ from typing import Any
 
 from celery import platforms
 
+from kubemq_celery_common import KubeMQError
+
 logger = logging.getLogger(__name__)
 
 _POLLERS = ("anon_inode:[eventpoll]", "anon_inode:[eventfd]")
 #: A connection that lasts less than this has failed at once.
-_BRIEF = 1.0
+_BRIEF = 5.0
 #: Celery's own pauses for a broker that cannot be reached.
 _PAUSE_STEP, _LONGEST_PAUSE = 2, 32
 
@@ -37,6 +39,22 @@ def keep_grpc_files_in_children() -> None:
         close_open_fds([*(keep or ()), *pollers])
 
     platforms.close_open_fds = close_all_but_pollers
+
+
+def show_queues_in_flower() -> None:
+    """Flower picks how to ask a broker for its queues from a fixed list of URL schemes."""
+    from flower.utils.broker import Broker
+
+    from .flower import FlowerBroker
+
+    choose = Broker.__new__
+
+    def choose_ours_too(cls: type, url: str, *args: Any, **kwargs: Any) -> Any:
+        if not url.startswith("kubemq"):
+            return choose(cls, url, *args, **kwargs)
+        return FlowerBroker(url, kwargs.get("broker_options"), kwargs.get("broker_use_ssl"))
+
+    Broker.__new__ = choose_ours_too
 
 
 def allow_mingle_and_gossip() -> None:
@@ -73,11 +91,27 @@ def reject_what_cannot_be_handled(consumer: Any) -> None:
 
 
 def back_off_when_refused(consumer: Any) -> None:
-    """Celery pauses if it cannot connect, but not if the server then refuses the consumer."""
+    """Celery pauses if it cannot connect, but not if the server then refuses the consumer.
+
+    It also logs the same error each time, which is left out here.
+    """
     from celery.worker import state
+    from celery.worker.consumer.consumer import logger as consumer_logger
 
     restart = consumer.blueprint.restart
     restarted_at, brief_in_a_row = -math.inf, 0
+    last_error = ""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        nonlocal last_error
+        if record.levelno != logging.WARNING or not isinstance(
+            error := sys.exc_info()[1], KubeMQError
+        ):
+            return True
+        cause = str(error).rpartition(": ")[2]  # What comes before may name a new channel.
+        repeated = cause == last_error and time.monotonic() - restarted_at < _BRIEF
+        last_error = cause
+        return not repeated
 
     def restart_and_pause(*args: Any, **kwargs: Any) -> None:
         nonlocal restarted_at, brief_in_a_row
@@ -92,6 +126,7 @@ def back_off_when_refused(consumer: Any) -> None:
         restarted_at = time.monotonic()
 
     consumer.blueprint.restart = restart_and_pause
+    consumer_logger.addFilter(is_news)
 
 
 def ignore_malformed_gossip(consumer: Any) -> None:

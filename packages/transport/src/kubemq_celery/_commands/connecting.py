@@ -1,17 +1,36 @@
-"""Reaching an app's broker from a command."""
+"""Reaching an app's broker, queues and backend from a command."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
+
+from celery.backends.base import DisabledBackend
 
 from kubemq_celery_common import ConfigurationError, ConnectionFailed
 
+from .._model.routing import QueueSpec
 from .._model.settings import TransportSettings
 from .._store.queues import Queues
 
 
-def connect(app: Any) -> Queues:
+def has_stored_results(app: Any) -> bool:
+    """Whether any process can read a result. With rpc://, only the task's sender can."""
+    return not isinstance(app.backend, DisabledBackend) and app.backend.as_uri() != "rpc://"
+
+
+def options_in(app: Any, namespace: str | None) -> dict[str, Any]:
+    """Return the app's transport options, for another namespace if one is given."""
+    options: dict[str, Any] = dict(app.conf.broker_transport_options)
+    if namespace is None:
+        return options
+    others = {key: value for key, value in options.items() if key.strip().lower() != "namespace"}
+    return {**others, "namespace": namespace}
+
+
+def connect(app: Any, namespace: str | None = None) -> Queues:
     """Return the first of the app's brokers that answers, without waiting for any to come up."""
     with app.connection_for_read() as connection:
+        connection.transport_options = options_in(app, namespace)
         if connection.transport.driver_type != "kubemq":
             raise ConfigurationError(f"The broker is not KubeMQ: {connection.as_uri()}")
         options, use_ssl = connection.transport_options, connection.ssl
@@ -23,3 +42,23 @@ def connect(app: Any) -> Queues:
             return server
     servers[-1].client.ping()
     return servers[-1]
+
+
+def known_queues(app: Any, server: Queues) -> list[str]:
+    """Return the app's queues and those that any process has used, less the dead-letter queue."""
+    used = set(server.known()) - {server.settings.dead_letter_queue}
+    return sorted(used.union(queue.name for queue in app_queues(app)))
+
+
+def app_queues(app: Any) -> list[QueueSpec]:
+    """Return the queues that an app declares or routes to by name, but no temporary one."""
+    routes = app.conf.task_routes
+    named = routes.values() if isinstance(routes, Mapping) else ()
+    routed = (each.get("queue") if isinstance(each, Mapping) else each for each in named)
+    queues = app.amqp.queues
+    missing = [
+        queues.new_missing(e) for e in routed if e and isinstance(e, str) and e not in queues
+    ]
+    return [
+        spec for each in (*queues.values(), *missing) if not (spec := QueueSpec.of(each)).temporary
+    ]

@@ -1,9 +1,10 @@
 """Reading and clearing the dead-letter queue."""
 
 import time
-from collections.abc import Callable, Sequence
-from datetime import datetime, timezone
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from celery import states
 
 from kubemq_celery_common import ConfigurationError
 from kubemq_celery_common.messages import Message
@@ -13,7 +14,11 @@ from .._model.channels import queue_channel
 from .._model.journal import identity
 from .._model.routing import QueueSpec
 from .._publish.exchanges import Exchanges
+from .._store.pager import Page
 from .._store.queues import Queues
+from .._store.walk import walk
+from .connecting import has_stored_results
+from .summary import Summary, time_in
 
 #: An interrupted requeue repeats at most one page.
 _PAGE = 32
@@ -26,19 +31,32 @@ class Letter(NamedTuple):
     queue: str | None
     reason: str | None
     time: str | None
+    args: str | None
+    kwargs: str | None
+    #: The result backend may know it.
+    error: str | None = None
 
     @classmethod
     def of(cls, message: Message) -> "Letter":
-        envelope = env.load(message.body)
-        task = env.task_of(envelope) if envelope else {}
-        at = min(max(env.number(message, env.DEAD_AT), 0), 2**32)
-        return cls(
-            str(task["id"]) if "id" in task else None,
-            str(task["task"]) if task else None,
-            message.tags.get(env.DEAD_FROM),
-            message.tags.get(env.DEAD_REASON),
-            datetime.fromtimestamp(int(at), timezone.utc).isoformat() if at else None,
-        )
+        task, tags = Summary.of(message), message.tags
+        origin = tags.get(env.DEAD_FROM), tags.get(env.DEAD_REASON), time_in(message, env.DEAD_AT)
+        return cls(task.id, task.task, *origin, task.args, task.kwargs)
+
+
+def with_errors(
+    app: Any, letters: Iterable[Letter], warn: Callable[[str], None]
+) -> Iterator[Letter]:
+    asking = True
+    for letter in letters:
+        state = {}
+        try:
+            if asking and letter.id and has_stored_results(app):
+                state = app.backend.get_task_meta(letter.id)
+        except Exception as error:  # noqa: BLE001 - each backend has errors of its own
+            warn(f"Errors are left out, as the result backend failed: {error!r}")
+            asking = False
+        failed = state.get("status") in states.EXCEPTION_STATES
+        yield letter._replace(error=repr(state["result"])) if failed else letter
 
 
 class Letters:
@@ -53,26 +71,32 @@ class Letters:
 
     def read(self) -> list[Letter]:
         """Read every letter, by having the server move it to the tail."""
-        letters: dict[str, Letter] = {}
-        for page in self._server.pages(self._channel, self._server.size(self._queue)):
+
+        def pass_by(page: Page) -> list[Message]:
             page.move(page.messages, self._channel)
-            letters.update((identity(each), Letter.of(each)) for each in page.messages)
+            return page.messages
+
+        pages = walk(self._server.client, self._channel, self._server.size(self._queue), pass_by)
+        letters = {identity(each): Letter.of(each) for page in pages for each in page}
         return list(filter(self._chosen, letters.values()))
 
     def clear(self, requeue: bool, report: Callable[[int, int], None]) -> tuple[int, int]:
         """Requeue or delete the letters. Return how many went, and how many letters are left."""
-        total = self._server.size(self._queue)
-        cleared = examined = 0
-        reported = time.monotonic()
-        for page in self._server.pages(self._channel, total, most=_PAGE):
+
+        def settle(page: Page) -> list[bool]:
+            gone = []
             for message in page.messages:
                 letter = Letter.of(message)
-                if self._chosen(letter) and (not requeue or self._requeue(letter, message)):
-                    page.ack([message])
-                    cleared += 1
-                else:
-                    page.move([message], self._channel)
-            examined += len(page.messages)
+                gone.append(
+                    self._chosen(letter) and (not requeue or self._requeue(letter, message))
+                )
+                page.ack([message]) if gone[-1] else page.move([message], self._channel)
+            return gone
+
+        total, reported = self._server.size(self._queue), time.monotonic()
+        cleared = examined = 0
+        for gone in walk(self._server.client, self._channel, total, settle, most=_PAGE):
+            cleared, examined = cleared + sum(gone), examined + len(gone)
             if time.monotonic() - reported >= 1:
                 report(examined, total)
                 reported = time.monotonic()

@@ -94,7 +94,9 @@ class Intake:
             return None
         if (envelope := env.load(message.body)) is None:
             queues.set_aside(queue.name, message)
-        elif now > min(env.number(message, env.EXPIRES, math.inf), message.timestamp + queue.ttl):
+        elif now > min(
+            env.number(message, env.EXPIRES, math.inf), env.waiting_since(message) + queue.ttl
+        ):
             queues.dead_letter(queue.name, message, "expired")
         elif queues.settings.failed_too_often(queue, message):
             queues.dead_letter(queue.name, message, "max_receive_count")

@@ -8,6 +8,7 @@ After a failure it takes nothing more, and leaves its lease for another consumer
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 
 from kubemq_celery_common import ConnectionFailed, KubeMQError
 from kubemq_celery_common.errors import as_connection_error
@@ -18,6 +19,7 @@ from .._model.window import Window
 from .._store.journal import Journal
 from .._store.lease import Lease
 from .._store.queues import Queues
+from .._store.walk import walk
 from .deliveries import Deliveries, Delivery
 from .holder import LeaseHolder
 from .intake import Intake
@@ -51,6 +53,8 @@ class Receiver:
 
     def consume(self, queue: QueueSpec, acks: bool) -> None:
         self._prepare(journaled=acks)
+        if acks and not self._consumed:
+            self._intake.journal(queue)  # Its records show others that there is a consumer.
         if not queue.temporary:
             queue = self._queues.with_priorities(queue, wait=False)
         self._consumed[queue.name] = queue
@@ -85,13 +89,12 @@ class Receiver:
         self._prepare(journaled := acks and not queue.temporary)
         if parked := self.deliveries.next_parked(queue.name):
             return parked
-        found: list[Delivery] = []
         for channel, waiting in self._queues.ready_channels(queue).items():
             journal = self._intake.journal(queue) if journaled else None
-            for page in self._queues.pages(channel, waiting, most=1, until=lambda: found):
-                found.extend(self._intake.admit(queue, page, journal, for_consumers=False))
-            if found:
-                return found[0]
+            admit = partial(self._intake.admit, queue, journal=journal, for_consumers=False)
+            for found in walk(self._queues.client, channel, waiting, admit, most=1):
+                if found:
+                    return found[0]
         return None
 
     def ack(self, delivery: Delivery) -> None:

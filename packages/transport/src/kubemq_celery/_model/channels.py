@@ -7,6 +7,9 @@ from kubemq_celery_common.names import channel_name, sanitize_queue_name
 
 REGISTRY = "kombu.registry"
 CHECKPOINT = "kombu.registry.checkpoint"
+CANARY = "kombu.probe.idle"
+#: The names of two turns: to watch every ladder for a while, and to read a page of any rung.
+ALL_LADDERS, ALL_RUNGS = "kombu.delay", "kombu.rungs"
 
 #: Priority levels run from 0, which is the queue's own channel, to this.
 TOP_LEVEL = 10
@@ -29,6 +32,24 @@ def queue_channel(queue: str, level: int = 0) -> str:
 @functools.lru_cache(maxsize=4096)
 def delay_channel(queue: str, rung: int) -> str:
     return _own("delay", queue, "last" if rung == LAST_RUNG else rung)
+
+
+@functools.lru_cache(maxsize=4096)
+def levels(queue: str) -> tuple[str, ...]:
+    """Return the channels of all priority levels that a queue can have, lowest first."""
+    return tuple(queue_channel(queue, level) for level in range(TOP_LEVEL + 1))
+
+
+@functools.lru_cache(maxsize=4096)
+def rungs(queue: str) -> tuple[str, ...]:
+    """Return a queue's delay channels, from the last rung up."""
+    return tuple(delay_channel(queue, rung) for rung in range(LAST_RUNG, RUNGS))
+
+
+@functools.lru_cache(maxsize=4096)
+def lasting(queue: str) -> tuple[str, ...]:
+    """Return the channels of a queue on which a message may stay for any length of time."""
+    return (*levels(queue), unreadable_channel(queue))
 
 
 def is_rung(channel: str) -> bool:

@@ -3,7 +3,7 @@
 import base64
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
 from typing import Any
 
@@ -20,8 +20,9 @@ QUEUE = "queue"
 PRIORITY = "priority"
 #: The priority level to go to after a delay or a redelivery.
 LEVEL = "kombu-level"
-#: Unix times: the first as the producer gave it, and the second by the server's clock.
+#: Unix times: the first as the producer gave it, and the others by the server's clock.
 DUE = "kombu-due"
+SENT = "kombu-sent"
 EXPIRES = "kombu-expires"
 #: Present once a message has been delivered: how many of its deliveries have failed.
 FAILURES = "kombu-failures"
@@ -30,7 +31,7 @@ DEAD_FROM = "kombu-dead-from"
 DEAD_REASON = "kombu-dead-reason"
 DEAD_AT = "kombu-dead-at"
 
-#: The metadata of an empty message with which a 0.1 worker ends its Get. Readers discard it.
+#: The metadata of an empty message that readers discard. A 0.1 worker ends its Gets with it.
 FILLER = "kombu-filler/1"
 
 _SAFE_CONTENT = ("application/json", "application/x-msgpack", "application/x-yaml")
@@ -72,18 +73,22 @@ def task_of(envelope: Envelope, *, own: bool = False) -> Mapping[str, Any]:
         return headers
     if not envelope["properties"].get("correlation_id"):
         return {}
-    kind = envelope.get("content-type")
+    fields = payload(envelope, [envelope.get("content-type")] if own else _SAFE_CONTENT)
+    return fields if isinstance(fields, dict) and {"task", "id"} <= fields.keys() else {}
+
+
+def payload(envelope: Envelope, accept: Collection[object]) -> Any:
+    """Return the decoded body, or None if it is of another content type or cannot be read."""
     try:
         body = envelope["body"]
         if envelope["properties"].get("body_encoding") == "base64":
             body = base64.b64decode(body)
-        if "compression" in headers:
-            body = compression.decompress(body, headers["compression"])
-        accept = [kind] if own else _SAFE_CONTENT
-        fields = serialization.loads(body, kind, envelope.get("content-encoding"), accept)
+        if "compression" in envelope["headers"]:
+            body = compression.decompress(body, envelope["headers"]["compression"])
+        kind, encoding = envelope.get("content-type"), envelope.get("content-encoding")
+        return serialization.loads(body, kind, encoding, accept)
     except Exception:  # noqa: BLE001 - any codec may be named; its consumer will report it
-        return {}
-    return fields if isinstance(fields, dict) and {"task", "id"} <= fields.keys() else {}
+        return None
 
 
 def is_transient(envelope: Envelope) -> bool:
@@ -130,6 +135,12 @@ def number(message: Message, tag: str, default: float = 0.0) -> float:
     return value if math.isfinite(value) else default
 
 
+def waiting_since(message: Message) -> float:
+    """Return when a message was sent or fell due. Its stamp only tells when it last moved."""
+    since = max(number(message, SENT, message.timestamp), number(message, DUE))
+    return min(since, message.timestamp)
+
+
 def ready_channel(queue: str, message: Message) -> str:
     """Return the channel of a queue on which a message waits once it is due."""
     return queue_channel(queue, min(max(int(number(message, LEVEL)), 0), TOP_LEVEL))
@@ -149,7 +160,7 @@ def redelivery(message: Message, *, failed: bool) -> Message:
 def dead_letter(message: Message, channel: str, queue: str, reason: str) -> Message:
     """Mark a message with where it came from and why, in tags and in RabbitMQ's headers."""
     now = time.time()
-    tags = {key: value for key, value in message.tags.items() if key not in (EXPIRES, FAILURES)}
+    tags = {k: value for k, value in message.tags.items() if k not in (EXPIRES, FAILURES, SENT)}
     tags.update({DEAD_FROM: queue, DEAD_REASON: reason, DEAD_AT: f"{now:.3f}"})
     body = message.body
     if envelope := load(body):

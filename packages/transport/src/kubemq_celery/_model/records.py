@@ -1,6 +1,7 @@
 """The registry's records, their stored form, and the table that a log of them adds up to."""
 
 import json
+import math
 import re
 from typing import Any, Literal, NamedTuple
 
@@ -13,19 +14,25 @@ VERSION = 1
 #: The types of each kind's fields. Other kinds are kept, for the release that wrote them.
 _FIELDS: dict[str, tuple[type, ...]] = {
     "binding": (str, str, str),  # of an exchange: its type, the pattern and the queue
-    "queue": (),  # it has been declared
+    "queue": (),  # it has been declared, or sent a task
     "priority": (int,),  # of a queue: its maximum
     "delays": (),  # of a queue: it has scheduled messages
     "lease": (str, str, int),  # of a lease: a queue, and the server's host and start
-    "presence": (str,),  # of a lease: a client ID that is connected for as long as its owner is
+    # Of a lease: a client ID that is connected for as long as its owner is, and its retention.
+    "presence": (str, float),
+    "renewal": (float,),  # of a channel: when a round began
+    "loss": (int, bool),  # of a channel: how many messages the server deleted, and whether all
+    "canary": (float, int),  # of a channel: when it was written to, and the server's start
 }
 
-Kind = Literal["binding", "queue", "priority", "delays", "lease", "presence"]
+Kind = Literal[
+    "binding", "queue", "priority", "delays", "lease", "presence", "renewal", "loss", "canary"
+]
 
 
 class Record(NamedTuple):
     kind: Kind
-    #: What it is looked up by: an exchange, a queue or a lease.
+    #: What it is looked up by: an exchange, a queue, a lease or a channel.
     subject: str
     fields: tuple[Any, ...] = ()
     #: Whether it stays until removed, rather than lapsing when nobody keeps it.
@@ -34,6 +41,10 @@ class Record(NamedTuple):
 
 def binding_record(binding: Binding, lasting: bool = False) -> Record:
     return Record("binding", binding.exchange, binding[1:], lasting)
+
+
+def queue_record(queue: str) -> Record:
+    return Record("queue", queue, lasting=True)
 
 
 def priority_record(queue: QueueSpec) -> Record:
@@ -47,6 +58,8 @@ def entry(record: Record, at: float, removed: bool = False) -> bytes:
 def _is_sound(record: Record) -> bool:
     types = tuple(map(type, record.fields))
     if types != _FIELDS.get(record.kind, types) or not isinstance(record.subject, str):
+        return False
+    if not all(math.isfinite(each) for each in record.fields if isinstance(each, float)):
         return False
     if record.kind in ("lease", "presence"):
         return bool(re.fullmatch("[0-9a-f]{16}", record.subject) and record.fields[0])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kubemq_celery_common import ConfigurationError, values
 from kubemq_celery_common.errors import warn_once
 
-from .channels import TOP_LEVEL
+from .channels import TOP_LEVEL, queue_channel
 
 _IGNORED_ARGUMENTS = ("x-dead-letter-exchange", "x-max-length", "x-max-length-bytes")
 
@@ -45,6 +45,17 @@ class QueueSpec(NamedTuple):
                 ) from None
         ttl = numbers.get("x-message-ttl", math.inf) / 1000
         return cls(name, int(numbers.get("x-max-priority", 0)), ttl, durable, temporary)
+
+    @classmethod
+    def of(cls, queue: Any) -> "QueueSpec":
+        """Read a Kombu queue, as far as is needed to know its channels."""
+        arguments = {"x-max-priority": queue.max_priority, **(queue.queue_arguments or {})}
+        temporary = bool(queue.auto_delete or queue.exclusive)
+        return cls.declared(queue.name, arguments, queue.durable, temporary)
+
+    @property
+    def channels(self) -> list[str]:
+        return [queue_channel(self.name, level) for level in self.levels]
 
     @property
     def levels(self) -> range:

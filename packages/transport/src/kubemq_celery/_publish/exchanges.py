@@ -9,7 +9,7 @@ from kubemq_celery_common.messages import Message
 
 from .._model import channels
 from .._model import envelope as env
-from .._model.records import Record, binding_record, priority_record
+from .._model.records import Record, binding_record, priority_record, queue_record
 from .._model.routing import Binding, QueueSpec, is_mailbox, route
 from .._store.queues import Queues
 
@@ -30,7 +30,7 @@ class Exchanges:
     def declare(self, queue: QueueSpec) -> None:
         self._specs[queue.name] = queue
         if not queue.temporary:
-            self._registry.offer(Record("queue", queue.name, lasting=True))
+            self._registry.offer(queue_record(queue.name))
         if queue.max_priority:
             self._registry.offer(priority_record(queue))
 

@@ -3,6 +3,7 @@
 Any checkpoint is right, and a process that finds none is only slower to start.
 """
 
+import zlib
 from typing import NamedTuple
 
 from kubemq_celery_common.client import Client
@@ -13,9 +14,7 @@ from .._model.channels import CHECKPOINT
 from .._model.records import Table, entry
 
 _FORMAT = "kombu-checkpoint/1"
-#: A process that had to replay this many entries, which takes about 0.1 s, writes a new one.
-_WORTHWHILE = 500
-#: A peek at a channel that has a message returns well within this time.
+#: A peek at a channel that has a message returns well within this time, unless the server is busy.
 _GLANCE = 0.1
 
 
@@ -26,25 +25,36 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def read(cls, client: Client) -> "Checkpoint":
-        head = client.glance(CHECKPOINT, 1, _GLANCE)
-        return cls._of(head[0]) if head else cls()
+        head = _head(client)
+        return cls._of(head) if head else cls()
 
-    def replace(self, client: Client, table: Table, covers: int) -> None:
-        """Store a table that includes entry `covers`, if that is far enough from this one."""
-        if not self._is_far_from(covers):
-            return
-        entries = b"\n".join(entry(record, at) for record, at in table.all().items())
+    @classmethod
+    def write(cls, client: Client, covers: int, table: Table, *, log_is_new: bool) -> None:
+        """Store a table that includes entry `covers`, and drop the checkpoints ahead of it."""
+        entries = zlib.compress(b"\n".join(entry(*each) for each in table.all().items()))
+
+        def is_outdated(message: Message) -> bool:
+            theirs = cls._of(message).covers
+            return theirs != covers if log_is_new else theirs < covers
+
         client.send(Message(CHECKPOINT, entries, {"covers": str(covers)}, _FORMAT))
-        # Drop those ahead of it that are much older, or are of a log that the server has lost.
-        while head := client.glance(CHECKPOINT, 1, _GLANCE):
-            if (ahead := self._of(head[0])).covers <= covers and not ahead._is_far_from(covers):
-                return
-            client.take(CHECKPOINT)
+        while (head := _head(client)) and is_outdated(head):
+            for taken in client.take(CHECKPOINT):
+                if not is_outdated(taken):  # Another process was dropping the same one.
+                    client.send(env.copy(taken))
+                    return
 
     @classmethod
     def _of(cls, message: Message) -> "Checkpoint":
         covers = int(env.number(message, "covers")) if message.metadata == _FORMAT else 0
-        return cls(covers, message.body) if 0 < covers < 2**62 else cls()
+        try:
+            return cls(covers, zlib.decompress(message.body)) if 0 < covers < 2**62 else cls()
+        except zlib.error:
+            return cls()
 
-    def _is_far_from(self, covers: int) -> bool:
-        return not self.covers or covers - self.covers >= _WORTHWHILE
+
+def _head(client: Client) -> Message | None:
+    found = client.glance(CHECKPOINT, 1, _GLANCE)
+    if not found and (depth := client.depths([CHECKPOINT]).get(CHECKPOINT)) and depth.waiting:
+        found = client.peek(CHECKPOINT)
+    return found[0] if found else None

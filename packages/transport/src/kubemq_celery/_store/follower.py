@@ -4,16 +4,17 @@ import logging
 import threading
 import time
 
-from kubemq_celery_common import ConnectionFailed, KubeMQError
+from kubemq_celery_common import ConnectionFailed, KubeMQError, Refused
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import as_connection_error
-from kubemq_celery_common.events import Subscription
+from kubemq_celery_common.events import Subscription, is_in_use, is_over_limit
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.threads import Background
 
 from .._model.channels import REGISTRY
 from .._model.records import Record, Table, entry
 from .checkpoint import Checkpoint
+from .seats import seats
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 _PATIENCE = 1.0
 #: Tables pass between processes, so none lets a record lapse sooner, whatever its own settings.
 _SHORTEST_LAPSE = 86400.0
+#: A process that had to replay this many entries, which takes about 0.1 s, writes a checkpoint.
+_LONG_REPLAY = 500
 
 
 class Log:
@@ -57,11 +60,14 @@ class Follower:
         self._subscription: Subscription | None = None
         self._started = time.monotonic()
         self._replayed = threading.Event()
+        self._checkpoint_due = self._started + log.renew_after
+        self._log_is_new = False
         self._thread = Background("registry", self._run, self._fail)
 
     @property
     def error(self) -> KubeMQError | None:
-        return self._error or (self._subscription.error if self._subscription else None)
+        following = self._subscription if self._replayed.is_set() else None
+        return self._error or (following.error if following else None)
 
     @property
     def ready(self) -> bool:
@@ -89,35 +95,60 @@ class Follower:
 
     def _run(self) -> None:
         log, checkpoint = self.log, Checkpoint.read(self.log.client)
-        if (subscription := self._replay(checkpoint)).sequence <= checkpoint.covers:
+        if (subscription := self._subscribe(checkpoint)).sequence <= checkpoint.covers:
             # The server lost the log, which has begun again.
             subscription.close()
-            log.table, checkpoint = Table(), Checkpoint()
-            subscription = self._replay(checkpoint)
+            log.table, checkpoint, self._log_is_new = Table(), Checkpoint(), True
+            subscription = self._subscribe(checkpoint)
+        if not checkpoint.covers or subscription.sequence - checkpoint.covers >= _LONG_REPLAY:
+            self._checkpoint_due = 0.0
         try:
             self._replayed.set()
-            self._renew(checkpoint)
+            self._renew(subscription)
             while not (self._thread.stopping or self.error):
                 self._thread.wait(min(log.renew_after / 2, 60))
                 if not (self._thread.stopping or self.error):
-                    self._renew()
+                    self._renew(subscription)
         finally:
             subscription.close()
 
-    def _replay(self, checkpoint: Checkpoint) -> Subscription:
+    def _subscribe(self, checkpoint: Checkpoint) -> Subscription:
         for stored in checkpoint.entries.splitlines():
             self.log.read(stored)
-        subscription = self.log.client.follow(
-            REGISTRY,
-            checkpoint.covers + 1,
-            lambda event: self.log.read(event.body),
-            lambda error: self._thread.wake(),
+        spare_tries = iter(range(1, 4))  # At its limit, the server may know a higher seat.
+        for seat in seats(self.log.client.settings, self._is_reserved):
+            try:
+                subscription = self._replay(checkpoint, seat)
+            except Refused as error:
+                if is_in_use(error) or (is_over_limit(error) and next(spare_tries, 0)):
+                    continue
+                raise
+            if subscription.unbroken_from <= checkpoint.covers + 1 and not self._is_reserved(seat):
+                return subscription
+            subscription.close()
+            self._checkpoint_due = 0.0  # The next process can then use that seat.
+            if not checkpoint.covers:
+                break  # The start of the log may have aged out, and then no seat would seem to do.
+        return self._replay(checkpoint, "")
+
+    def _is_reserved(self, seat: str) -> bool:
+        """Whether a lease names it. Were it connected, that lease's owner would seem alive."""
+        return any(each.fields[0] == seat for each in self.log.table.all("presence"))
+
+    def _replay(self, checkpoint: Checkpoint, client_id: str) -> Subscription:
+        def read(event: Message) -> None:
+            if event.sequence > checkpoint.covers:
+                self.log.read(event.body)
+
+        self._subscription = subscription = self.log.client.follow(
+            REGISTRY, checkpoint.covers + 1, read, lambda error: self._thread.wake(), client_id
         )
-        self._subscription = subscription
+        if self._thread.stopping:
+            subscription.close()
         subscription.catch_up()
         return subscription
 
-    def _renew(self, checkpoint: Checkpoint | None = None) -> None:
+    def _renew(self, subscription: Subscription) -> None:
         log, kept = self.log, set(self._kept)
         lapse = max(log.client.settings.server_retention, _SHORTEST_LAPSE)
         try:
@@ -127,8 +158,11 @@ class Follower:
                         log.write(record)
                 elif record.kind not in ("lease", "presence") and time.time() - written > lapse:
                     log.set(record, None)
-            if checkpoint is not None and self._subscription:
-                checkpoint.replace(log.client, log.table, self._subscription.sequence)
+            if time.monotonic() >= self._checkpoint_due:
+                Checkpoint.write(
+                    log.client, subscription.sequence, log.table, log_is_new=self._log_is_new
+                )
+                self._checkpoint_due, self._log_is_new = time.monotonic() + log.renew_after, False
         except KubeMQError as error:
             level = logging.DEBUG if isinstance(error, ConnectionFailed) else logging.WARNING
             logger.log(level, "Could not renew the records on %s: %s", REGISTRY, error)

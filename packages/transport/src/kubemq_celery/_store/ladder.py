@@ -3,13 +3,13 @@
 import bisect
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Container
 
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
-from .._model.channels import LAST_RUNG, RUNGS, delay_channel
+from .._model.channels import delay_channel
 from .._model.ladder import EARLY_ENOUGH, Ladder
 from .._model.records import Record
 from .pager import Page
@@ -20,10 +20,6 @@ _NATIVE_SHARE = 256
 
 #: When each native delay that this process has sent ends. Threads may miscount by one or two.
 _native_ends: list[float] = []
-
-
-def rungs_of(queue: str) -> Iterator[tuple[int, str]]:
-    return ((rung, delay_channel(queue, rung)) for rung in range(LAST_RUNG, RUNGS))
 
 
 class Ladders:
@@ -53,7 +49,7 @@ class Ladders:
     def leaves_at(self, rung: int, message: Message) -> float:
         return self.shape.leaves_at(rung, message.timestamp, env.number(message, env.DUE))
 
-    def move_down(self, queue: str, page: Page) -> None:
+    def move_down(self, queue: str, page: Page, leaving: Container[Message] = ()) -> None:
         """Have the server move each message of a page to where it now belongs."""
         shape, now = self.shape, self._client.now()
 
@@ -61,7 +57,8 @@ class Ladders:
             rung = shape.rung_for(env.number(message, env.DUE) - now)
             return env.ready_channel(queue, message) if rung is None else delay_channel(queue, rung)
 
-        for channel, messages in itertools.groupby(page.messages, target):
+        moving = (each for each in page.messages if each not in leaving)
+        for channel, messages in itertools.groupby(moving, target):
             page.move(list(messages), channel)
 
 

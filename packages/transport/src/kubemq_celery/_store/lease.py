@@ -48,7 +48,8 @@ class Lease:
         """Return a queue's journal, which others can find before anything is put in it."""
         if queue not in self._journals:
             if not self._presence and (follower := self._registry.follower()).ready:
-                self._publish(Record("presence", self.id, (follower.client_id,)))
+                retention = float(self._client.settings.server_retention)
+                self._publish(Record("presence", self.id, (follower.client_id, retention)))
                 self._presence = follower
             self._publish(
                 Record("lease", self.id, (queue, self._server.host, self._server.started))
@@ -73,6 +74,8 @@ class Lease:
         self._registry.remove(*self._records)
         self._stream.ack(self._lock)
         self._stream.confirm(self._lock)
+        for channel in (*(each.channel for each in self._journals.values()), lock_channel(self.id)):
+            self._client.delete_channel(channel)
 
     def let_go(self) -> None:
         """Leave whatever remains to be recovered."""

@@ -1,11 +1,9 @@
 """Queues that are stored on the server: putting messages on them, sizing and purging them."""
 
-import contextlib
-import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
@@ -13,16 +11,15 @@ from kubemq_celery_common.messages import Message
 
 from .._model import channels
 from .._model import envelope as env
+from .._model.records import queue_record
 from .._model.routing import QueueSpec
 from .._model.settings import TransportSettings
-from .ladder import Ladders, rungs_of
-from .pager import PAGE_MESSAGES, Page, Pager, largest
+from .ladder import Ladders
+from .pager import Page
 from .registry import registry_of
-from .turn import Turn
+from .walk import count_by_holding, walk
 
 logger = logging.getLogger(__name__)
-
-_EVERYTHING = 2**31 - 1
 
 #: How many messages each channel has, leaving out the empty. None if the server cannot tell.
 Survey = dict[str, int | None]
@@ -50,6 +47,7 @@ class Queues:
     def new_message(self, queue: QueueSpec, envelope: env.Envelope, body: bytes) -> Message:
         priority = env.priority(envelope)
         tags = {env.QUEUE: queue.name, env.PRIORITY: str(priority)}
+        tags[env.SENT] = f"{self.client.now():.3f}"
         if priority:
             queue = queue if queue.max_priority else self.with_priorities(queue)
             if level := queue.level_of(priority):
@@ -60,6 +58,8 @@ class Queues:
                     "task_queue_max_priority or its x-max-priority; the highest then runs first."
                 )
         task = env.task_of(envelope, own=True)
+        if task and not queue.temporary:
+            self.registry.offer(queue_record(queue.name))  # So that any worker renews the task.
         if due := env.due(task):
             tags[env.DUE] = f"{due:.3f}"
         default = self.settings.message_expiration or math.inf
@@ -83,6 +83,7 @@ class Queues:
         target = self.settings.dead_letter_queue
         if not target or channels.queue_channel(target) == channels.queue_channel(queue):
             return False
+        self.registry.offer(queue_record(target))
         self.client.send(env.dead_letter(message, channels.queue_channel(target), queue, reason))
         return True
 
@@ -99,54 +100,27 @@ class Queues:
             message.body[:200],
         )
 
-    # Reading a whole channel
-
-    def turn(self, channel: str) -> Turn:
-        return Turn(self.client, channel, self.client.ping().started)
-
-    def pages(
-        self,
-        channel: str,
-        total: int | None,
-        most: int = PAGE_MESSAGES,
-        until: Callable[[], object] = lambda: False,
-    ) -> Iterator[Page]:
-        """Take `total` messages, oldest first, or fewer if the channel stays dry for a second.
-
-        Each page is taken in a turn. It is finished when the caller asks for the next, so to
-        stop early, make `until` true.
-        """
-        # Only the mover reads a rung otherwise, and it has one turn for them all.
-        turn = None if channels.is_rung(channel) else self.turn(channel)
-        left, count, size = math.inf if total is None else total, 1, 0
-        # A page that runs out of time is not tried again here, so it gets a Get's and a move's.
-        hold = 2 * self.settings.connection_timeout
-        with Pager(self.client, shared=True, hold=hold) as pager:
-            while left > 0 and not until():
-                with turn.held() if turn else contextlib.nullcontext():
-                    started = time.monotonic()
-                    with pager.take(channel, int(min(count, left)), size) as page:
-                        waited = time.monotonic() - started
-                        yield page
-                # A short page that came quickly was filled by expired messages.
-                if len(page.messages) < page.asked and waited > 0.9:
-                    return
-                left -= page.asked
-                count, size = min(count * 8, most), largest(page.messages)
-
     def purge(self, queue: QueueSpec) -> int:
         """Remove the waiting messages, and the scheduled ones that are on the ladder.
 
         The server's own purge takes a second, and also removes what is sent meanwhile.
         """
         found = self.ready_channels(queue) | self.delay_channels(queue.name)
-        removed = 0
-        for page in itertools.chain(*itertools.starmap(self.pages, found.items())):
+
+        def remove(page: Page) -> int:
             page.ack(page.messages)
-            removed += len(page.messages)
-        return removed
+            return len(page.messages)
+
+        return sum(sum(walk(self.client, *each, remove)) for each in found.items())
 
     # Counting
+
+    def known(self) -> list[str]:
+        """Return the queues that any process has declared or sent tasks to, if not temporary."""
+        names = {each.subject for each in self.registry.all("queue") if each.lasting}
+        names.update(each.fields[-1] for each in self.registry.all("binding") if each.lasting)
+        names.update(each.subject for each in self.registry.all("delays"))
+        return sorted(filter(None, {*names, self.settings.dead_letter_queue}))
 
     def exists(self, queue: str) -> bool:
         """Whether any process has declared a queue, or sent to it."""
@@ -164,7 +138,7 @@ class Queues:
         return self.count(self.ready_channels(queue))
 
     def count(self, found: Survey) -> int:
-        return sum(self._hold(name) if depth is None else depth for name, depth in found.items())
+        return sum(depth or count_by_holding(self.client, name) for name, depth in found.items())
 
     def ready_channels(self, queue: QueueSpec) -> Survey:
         """Return the channels of a queue's levels that may have messages, highest first."""
@@ -183,7 +157,7 @@ class Queues:
         return found
 
     def delay_channels(self, queue: str) -> Survey:
-        found = self.survey(channel for _, channel in rungs_of(queue))
+        found = self.survey(channels.rungs(queue))
         if None in found.values() and not self.registry.find("delays", queue):
             return {}
         return found
@@ -193,11 +167,3 @@ class Queues:
         depths = self.client.depths(asked)
         waiting = {name: depths[name].waiting if name in depths else None for name in asked}
         return {name: depth for name, depth in waiting.items() if depth != 0}
-
-    def _hold(self, channel: str) -> int:
-        """Count a channel that the server cannot report on, by holding it all for a second."""
-        with self.turn(channel).held(), self.client.downstream() as stream:
-            taken = stream.get(channel, _EVERYTHING)
-            stream.release(taken)
-            stream.confirm(taken)
-        return len(taken.messages)

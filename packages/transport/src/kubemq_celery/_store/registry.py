@@ -40,6 +40,7 @@ class Registry:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._offered: set[Record] = set()
         self._detach(Table())
         atexit.register(self._stop)
 
@@ -77,6 +78,7 @@ class Registry:
         if not (log := self._log).is_fresh(record):
             log.write(record)
             log.set(record, time.time())
+            self._offered.add(record)
 
     def put(self, record: Record) -> None:
         """Write a record unless it is known, and return once it is stored."""
@@ -110,6 +112,7 @@ class Registry:
     def remove(self, *records: Record) -> None:
         for record in records:
             self.release(record)
+            self._offered.discard(record)
             self._log.write(record, removed=True)
         if records and self.follower().ready:
             self.catch_up()
@@ -121,9 +124,15 @@ class Registry:
         follower.wait()
         return follower.log.table
 
-    def _detach(self, table: Table) -> None:
-        """Start afresh. A forked child keeps the table, so that it need not declare again."""
-        self._log = Log(self._client, table)
+    def _detach(self, before: Table) -> None:
+        """Start afresh. A forked child keeps what its parent declared, and so need not.
+
+        The rest may have been removed by the time that the child reads a checkpoint.
+        """
+        self._log = Log(self._client, Table())
+        for record, written in before.all().items():
+            if record in self._offered:
+                self._log.set(record, written)
         self._follower, self._kept, self._lock = None, [], threading.Lock()
 
     def _stop(self) -> None:

@@ -14,17 +14,14 @@ from kubemq_celery_common.messages import Depth
 from kubemq_celery_common.unary import Pending
 
 from .._model import envelope as env
-from .._model.channels import LAST_RUNG
+from .._model.channels import ALL_LADDERS, ALL_RUNGS, LAST_RUNG, rungs
 from .._model.ladder import EARLY_ENOUGH
 from .._model.records import Record
-from .._store.ladder import rungs_of
 from .._store.pager import Pager, largest
 from .._store.queues import Queues
 from .._store.turn import LONGEST_TURN, Turn
+from .._store.walk import turn_at
 from .duty import Duty
-
-#: The name under which movers take turns.
-_LADDERS = "kombu.delay"
 
 
 @dataclass
@@ -45,20 +42,20 @@ class Mover:
 
     def __init__(self, queues: Queues) -> None:
         self._queues, self._client = queues, queues.client
-        self._turn: Turn | None = None
+        self._turns: dict[str, Turn] = {}
         self._rungs: dict[str, _Rung] = {}
 
-    def tend(self, duty: Duty) -> None:
-        """Wait for the turn, and use it."""
+    def tend(self, duty: Duty) -> float:
+        """Wait for the turn, and use it. Return a time before which no move was found due."""
         if not self._queues.registry.all("delays", wait=False):
             duty.sleep(LONGEST_TURN)
-            return
-        turn = self._turn = self._turn or self._queues.turn(_LADDERS)
+            return math.inf
+        turn = self._turn(ALL_LADDERS)
         duty.finish([call := turn.ask(duty.wake)])
         if (duty.stopping and not call.done) or not (token := turn.collect(call)):
-            return
+            return -math.inf
         try:
-            self._use_turn(duty)
+            return self._use_turn(duty)
         finally:
             turn.pass_on(token)
 
@@ -67,29 +64,40 @@ class Mover:
             if rung.peek:
                 rung.peek.close()
 
-    def _use_turn(self, duty: Duty) -> None:
+    def _turn(self, name: str) -> Turn:
+        return self._turns.get(name) or self._turns.setdefault(name, turn_at(self._client, name))
+
+    def _use_turn(self, duty: Duty) -> float:
         self._survey(duty)
-        ends = time.monotonic() + LONGEST_TURN
+        ends, earliest = time.monotonic() + LONGEST_TURN, math.inf
         with Pager(self._client, shared=True) as pager:
             while not duty.stopping and (left := ends - time.monotonic()) > 0:
                 for rung in self._rungs.values():
                     self._read_head(rung)
                 soonest = min((rung.leaves for rung in self._rungs.values()), default=math.inf)
-                duty.wait(min(left, soonest - self._client.now()))
-                # One page of each in rotation, so that a crowd on one rung holds up no other.
-                for channel, rung in list(self._rungs.items()):
-                    if (
-                        rung.leaves <= self._client.now()
-                        and time.monotonic() < ends
-                        and not duty.stopping
-                    ):
-                        self._rungs[channel] = self._rungs.pop(channel)
-                        self._move_page(duty, pager, channel, rung)
+                if (wait := soonest - self._client.now()) > 0:
+                    duty.wait(min(left, wait))
+                    continue
+                with self._turn(ALL_RUNGS).held():
+                    self._move_due(duty, pager, ends)
+                earliest = min(earliest, soonest)
+        return earliest
+
+    def _move_due(self, duty: Duty, pager: Pager, ends: float) -> None:
+        """Move one page of each rung in rotation, so that a crowd on one holds up no other."""
+        for channel, rung in list(self._rungs.items()):
+            if rung.leaves <= self._client.now() and not duty.stopping:
+                self._rungs[channel] = self._rungs.pop(channel)
+                self._move_page(duty, pager, channel, rung)
+                if time.monotonic() > ends:
+                    return
 
     def _survey(self, duty: Duty) -> None:
         """Find the rungs that have messages, and start a peek at each whose head is not known."""
         queues = [record.subject for record in self._queues.registry.all("delays")]
-        names = {name: (queue, rung) for queue in queues for rung, name in rungs_of(queue)}
+        names = {
+            name: (each, n) for each in queues for n, name in enumerate(rungs(each), LAST_RUNG)
+        }
         depths = self._client.depths(list(names))
         known, self._rungs = self._rungs, {}
         for channel in {**known, **names}:

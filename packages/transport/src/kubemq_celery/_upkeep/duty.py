@@ -14,14 +14,21 @@ _AFTER_AN_ERROR = 1.0
 
 
 class Duty(Background):
-    """`work` is given the duty, to wait with. Its owner calls `start` and `stop`."""
+    """`work` is given the duty, to wait with. Its owner calls `start` and `stop`.
+
+    One that is never started serves to do work on the caller's own thread.
+    """
 
     def __init__(
-        self, name: str, work: Callable[["Duty"], None], on_death: Callable[[Exception], None]
+        self,
+        name: str,
+        work: Callable[["Duty"], object] = lambda duty: None,
+        on_death: Callable[[Exception], None] = lambda error: None,
     ) -> None:
         super().__init__(name, self._repeat, on_death)
         self._name, self._work = name, work
-        self._reported = ""
+        #: The last error that it went on after.
+        self.error: KubeMQError | None = None
 
     def sleep(self, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -39,8 +46,8 @@ class Duty(Background):
     def report(self, error: KubeMQError) -> None:
         """Say why something will be tried again, but not over and over."""
         # A lost connection is reported by the consumer, which then reconnects.
-        quiet = isinstance(error, ConnectionFailed) or str(error) == self._reported
-        self._reported = str(error)
+        quiet = isinstance(error, ConnectionFailed) or str(error) == str(self.error)
+        self.error = error
         level = logging.DEBUG if quiet else logging.ERROR
         logger.log(level, "KubeMQ %s failed and will be tried again: %s", self._name, error)
 

@@ -1,38 +1,94 @@
-"""Warning of messages that the server's store deleted before anyone had read them.
+"""Finding that the server's store has deleted messages before anyone had read them.
 
-The evidence is in the channel's counts, and only until its next read. So the first look is taken
-before the consumer starts, and later ones see only some of what a busy consumer misses.
+The evidence is in a channel's counts, and only until its next read. So the first look is taken
+before a consumer starts, and what is found is put in the registry for others to see.
 """
 
 import logging
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from kubemq_celery_common.census import take_census
+from kubemq_celery_common.census import Census, take_census
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+
+from .._model import envelope as env
+from .._model.records import Record
+from .._model.routing import QueueSpec
+from .._store.pager import Page
+from .._store.registry import Registry
+from .._store.walk import walk
 
 logger = logging.getLogger(__name__)
 
-CAUSES = "STORE_MAX_MESSAGES, STORE_MAX_QUEUE_SIZE or STORE_MAX_RETENTION"
+
+class Loss(NamedTuple):
+    channel: str
+    messages: int
+    #: Whether nothing at all was left, as only age can bring about.
+    total: bool
+
+    @property
+    def remedy(self) -> str:
+        aged = "with nothing to renew them: keep a worker or `celery kubemq upkeep` running"
+        if self.total:
+            return f"They outlasted its STORE_MAX_RETENTION {aged}, and check server_retention."
+        return (
+            "Either the queue passed its STORE_MAX_MESSAGES or STORE_MAX_QUEUE_SIZE: unset those. "
+            f"Or they outlasted its STORE_MAX_RETENTION {aged}."
+        )
+
+
+def uncover(client: Client, queues: Iterable[QueueSpec]) -> list[str]:
+    """Send a filler to each channel that the server does not report on, and return those.
+
+    It leaves out a channel whose messages have all aged out, until that has one again.
+    """
+    census = take_census(client)
+    channels = (channel for queue in queues for channel in queue.channels)
+    hidden = [channel for channel in channels if census is not None and channel not in census]
+    for channel in hidden:
+        client.send(Message(channel, b"", metadata=env.FILLER))
+    return hidden
+
+
+def drop_fillers(client: Client, channels: Iterable[str]) -> None:
+    """Tidy up after `uncover`, where no consumer is about to."""
+
+    def drop(page: Page) -> None:
+        page.ack([each for each in page.messages if each.metadata == env.FILLER])
+
+    for channel in channels:
+        list(walk(client, channel, 1, drop))
+
+
+def losses(census: Census, channels: Iterable[str], registry: Registry) -> list[Loss]:
+    """Return the loss that each channel shows, or else the largest on record."""
+    found = {}
+    for record in sorted(registry.all("loss"), key=lambda record: record.fields):
+        found[record.subject] = Loss(record.subject, *record.fields)
+    for channel in channels:
+        if (holding := census[channel]).dropped:
+            loss = Loss(channel, holding.dropped, holding.first_sequence == holding.last_sequence)
+            # A queue that goes on overflowing must not fill the registry.
+            if channel not in found or loss.messages >= 2 * found[channel].messages:
+                registry.put(Record("loss", channel, loss[1:]))
+            found[channel] = loss
+    return list(found.values())
 
 
 class LossCheck:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._census = take_census(client)
-        self._warned: dict[str, int] = {}
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._warned: set[Loss] = set()
 
-    def run(self, channels: Iterable[str]) -> None:
-        """Report on the last look, and take the next."""
-        if (census := self._census) is None:
-            return
-        for channel in channels:
-            holding = census[channel]
-            if holding.dropped and self._warned.get(channel) != holding.first_sequence:
-                self._warned[channel] = holding.first_sequence
-                logger.warning(
-                    "KubeMQ deleted at least %d unread message(s) of %r. Raise its %s.",
-                    holding.dropped,
-                    channel,
-                    CAUSES,
-                )
-        self._census = take_census(self._client)
+    def run(self, census: Census, channels: Iterable[str]) -> None:
+        found = set(losses(census, channels, self._registry))
+        for loss in found - self._warned:
+            logger.warning(
+                "KubeMQ deleted at least %d unread message(s) of %r. %s",
+                loss.messages,
+                loss.channel,
+                loss.remedy,
+            )
+        self._warned = found

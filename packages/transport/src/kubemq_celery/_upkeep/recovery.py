@@ -39,6 +39,11 @@ class Recovery:
         self._not_before: dict[str, float] = {}
         self._look_at_all = True
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the last look left a lease that seems lost, and is still to be tried."""
+        return bool(self._lost_since.keys() - self._not_before.keys())
+
     def look(self, duty: Duty) -> None:
         own, now = self._own_lease(), time.monotonic()
         leases: dict[str, dict[Record, float]] = {}
@@ -114,6 +119,11 @@ class Recovery:
                 return
             self._registry.remove(*emptied, *self._registry.find("presence", lease))
             end()
+        for channel in (
+            *(journal_channel(e.fields[0], lease) for e in emptied),
+            lock_channel(lease),
+        ):
+            self._client.delete_channel(channel)
 
     @contextlib.contextmanager
     def _lock(self, lease: str, stranded: bool) -> Iterator[Callable[[], None] | None]:

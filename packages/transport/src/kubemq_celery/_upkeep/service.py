@@ -1,19 +1,13 @@
-"""The upkeep's threads. Whoever makes an `Upkeep` owns them, and must call `stop`."""
+"""The upkeep's threads. Whoever starts an `Upkeep` owns them, and must call `stop`."""
 
-import time
 from collections.abc import Callable
 from typing import Protocol
 
 from .._store.queues import Queues
+from .checks import Checks
 from .delays import Mover
 from .duty import Duty
-from .losses import LossCheck
 from .recovery import Recovery
-from .stranding import StrandingCheck
-
-_CHECK_EVERY = 5.0
-#: The server scans all its channels for a check, and may spend this share of its time on that.
-_SHARE = 1 / 500
 
 
 class Consumer(Protocol):
@@ -26,21 +20,38 @@ class Consumer(Protocol):
 
 
 class Upkeep:
-    def __init__(
-        self, queues: Queues, consumer: Consumer, on_death: Callable[[Exception], None]
-    ) -> None:
-        self._consumer = consumer
-        self._recovery = Recovery(queues, lambda: consumer.lease_id)
-        self._stranding = StrandingCheck(queues.client)
-        self._losses = LossCheck(queues.client)
-        self._next_check = 0.0
+    def __init__(self, queues: Queues, consumer: Consumer | None = None) -> None:
+        self._client, self._consumer = queues.client, consumer
+        self._recovery = Recovery(queues, lambda: consumer.lease_id if consumer else "")
+        self._checks = Checks(queues, consumer.idle_since if consumer else dict)
         self._mover = Mover(queues)
+        self._duties: list[Duty] = []
+
+    def start(self, on_death: Callable[[Exception], None]) -> None:
         self._duties = [
             Duty("recovery", self._look_around, on_death),
             Duty("delays", self._mover.tend, on_death),
+            Duty("checks", self._checks.repeat, on_death),
         ]
         for duty in self._duties:
             duty.start()
+
+    def run_once(self) -> None:
+        """Instead of `start`, do all that is due. If some of it fails, raise at the end."""
+        duty = Duty("upkeep")
+        try:
+            self._checks.report_first_census()
+            self._checks.run(duty)
+            self._recovery.look(duty)
+            while self._recovery.in_doubt and not duty.error:
+                self._recovery.look(duty)
+            now = self._client.now()
+            while self._mover.tend(duty) < now and not duty.error:
+                pass
+        finally:
+            self._mover.close()
+        if duty.error:
+            raise duty.error
 
     def stop(self) -> None:
         """Return once the page that each thread has in hand is settled."""
@@ -51,10 +62,6 @@ class Upkeep:
         self._mover.close()
 
     def _look_around(self, duty: Duty) -> None:
-        self._consumer.follow_priorities()
+        if self._consumer:
+            self._consumer.follow_priorities()
         self._recovery.look(duty)
-        if (started := time.monotonic()) >= self._next_check and not duty.stopping:
-            idle_since = self._consumer.idle_since()
-            self._losses.run(idle_since)
-            self._stranding.run({channel: since for channel, since in idle_since.items() if since})
-            self._next_check = started + max(_CHECK_EVERY, (time.monotonic() - started) / _SHARE)

@@ -17,7 +17,7 @@ class StrandingCheck:
         self._warned: dict[str, int] = {}
 
     def run(self, idle_since: dict[str, float]) -> None:
-        """Check the channels on which peeks have found nothing."""
+        """Check the channels that count messages, and on which peeks have found nothing."""
         started = time.monotonic()
         depths = self._client.depths(list(idle_since))
         for channel, depth in depths.items():

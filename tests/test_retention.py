@@ -1,0 +1,138 @@
+"""Nothing ages out while there is upkeep, and what does without it is reported."""
+
+import json
+
+import pytest
+from kombu import Queue
+
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.settings import Settings
+from tests.support.commands import ask, problems
+from tests.support.deployment import after
+
+
+def brief(setting, seconds):
+    """A real server counts in minutes, so it gets the slow form of a test."""
+    return pytest.mark.parametrize(
+        "seconds",
+        [
+            pytest.param(seconds, marks=pytest.mark.kubemq(only="fake", **{setting: seconds})),
+            pytest.param(60, marks=[pytest.mark.slow, pytest.mark.kubemq(**{setting: 60})]),
+        ],
+    )
+
+
+def keys_on(deployment, queue):
+    """Take all that a queue has, highest priority first."""
+    with deployment.app.connection_for_read() as connection:
+        messages = iter(lambda: Queue(queue)(connection).get(no_ack=True), None)
+        return [message.decode()[0][0] for message in messages]
+
+
+@brief("retention_seconds", 15)
+@pytest.mark.parametrize("keeper", ["workers", "upkeep"])
+def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, seconds):
+    unserved, bare, dead = map(deployment.name, ("unserved", "bare", "dead"))
+    deployment.configure(broker_transport_options={"server_retention": seconds})
+    if keeper == "workers":
+        keepers = deployment.workers(2, pool="solo")
+    else:
+        keepers = [deployment.celery("kubemq", "upkeep")]
+        deployment.wait_for(lambda: "Looking after" in keepers[0].log)
+
+    # Those that keep it know neither these queues nor the dead-letter queue.
+    options = {"server_retention": seconds, "dead_letter_queue": dead}
+    deployment.configure(broker_transport_options=options, task_queue_max_priority=3)
+    for key in range(81):
+        deployment.send("work", key, queue=unserved, priority=key // 80)
+    deployment.send("work", "letter", queue=(rejecting := deployment.name("rejecting")))
+    with deployment.app.connection_for_read() as connection:
+        Queue(rejecting)(connection).get().reject()
+        task = {"task": "work", "id": "id"}
+        connection.Producer().publish([["undeclared"], {}, {}], routing_key=bare, headers=task)
+    deployment.wait_for(after(seconds * 1.5), timeout=seconds * 2)
+
+    # Stop them just after a round.
+    client = Client(Settings.read(deployment.url, {}))
+    rounds = client.depths([unserved])[unserved].last_sequence // 80
+    deployment.wait_for(lambda: client.depths([unserved])[unserved] == (80, 80 * (rounds + 1)))
+    assert [each.stop() for each in keepers] == [0] * len(keepers)
+    assert "deleted" not in deployment.logs()
+    waiting = [json.loads(each.body)["headers"]["argsrepr"] for each in client.peek(unserved, 80)]
+    assert waiting == [f"({key},)" for key in range(80)]
+    assert deployment.size(unserved) == 81
+    assert [keys_on(deployment, each) for each in (bare, dead)] == [["undeclared"], ["letter"]]
+
+
+def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broker, tmp_path):
+    deployment.configure(task_acks_late=True)
+    deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
+    worker = deployment.worker(pool="solo")
+    deployment.wait_for_count(1, "start")
+    worker.kill()
+    deployment.send("work", "scheduled", countdown=13)
+    for key in range(3):
+        deployment.send("work", key, queue=(old := deployment.name("old")))
+    deployment.wait_for(after(11))
+
+    options = {"server_retention": 30}
+    assert deployment.run("kubemq", "upkeep", "--once", broker_transport_options=options)[0] == 0
+    assert Client(Settings.read(deployment.url, {})).peek(old)[0].sequence == 4
+    assert keys_on(deployment, old) == [0, 1, 2]
+    assert sorted(keys_on(deployment, deployment.queue)) == ["orphan", "scheduled"]
+
+
+def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):
+    upkeep = deployment.celery("kubemq", "upkeep")
+    deployment.wait_for(lambda: "Looking after" in upkeep.log)
+    own_broker.restart()
+    deployment.wait_for(lambda: upkeep.log.count("Looking after") == 2)
+    deployment.send("work", "key", countdown=13)
+    deployment.wait_for(deployment.size)
+    assert upkeep.stop() == 0
+
+
+@brief("retention_seconds", 10)
+@pytest.mark.parametrize("first", ["doctor", "worker"])
+def test_tasks_that_aged_out_are_counted_and_explained(deployment, own_broker, first, seconds):
+    deployment.send("work", "taken in time")
+    assert keys_on(deployment, deployment.queue) == ["taken in time"]
+    for key in range(25):
+        deployment.send("work", key)
+    client = Client(Settings.read(deployment.url, {}))
+    deployment.wait_for(
+        lambda: client.depths([deployment.queue]) == {deployment.queue: (0, 0)}, 120
+    )
+
+    def doctor():
+        (found,) = (each for each in ask(deployment, "doctor") if "unread" in each["detail"])
+        assert "deleted 25 unread" in found["detail"]
+        assert found["remedy"].startswith("They outlasted its STORE_MAX_RETENTION")
+
+    def worker():
+        started = deployment.worker(pool="solo")
+        deployment.wait_for(lambda: "at least 25 unread" in started.log)
+        assert "outlasted its STORE_MAX_RETENTION" in started.log
+
+    for check in (doctor, worker) if first == "doctor" else (worker, doctor):
+        check()
+        deployment.wait_for(lambda: deployment.size() == 0)
+
+
+@brief("max_inactive_seconds", 5)
+def test_a_server_that_purges_idle_channels_early_is_found_out(deployment, own_broker, seconds):
+    worker = deployment.worker(pool="solo")
+    deployment.wait_for(lambda: "STORE_MAX_PURGE_INACTIVE" in worker.log, timeout=seconds + 60)
+    assert problems(ask(deployment, "doctor")) == [("retention", "warning")]
+
+
+def test_doctor_compares_the_retentions_of_live_workers(deployment, own_broker):
+    week = {"broker_transport_options": {"server_retention": "604800"}}
+    worker = deployment.worker(pool="solo", **week)
+    deployment.send("work", "key")
+    deployment.wait_for_count(1)
+    assert problems(ask(deployment, "doctor")) == [("workers", "warning")]
+    worker.kill()
+    assert problems(ask(deployment, "doctor")) == []
+    # Raising the retention is no use if idle channels still go after a day.
+    assert problems(ask(deployment, "doctor", **week)) == [("retention", "warning")]
