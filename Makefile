@@ -9,6 +9,9 @@ NEWEST_PYTHON ?= python3.13
 # The Pants on PyPI runs on nothing newer.
 PANTS_PYTHON ?= python3.9
 
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PACKAGES := $(wildcard packages/*)

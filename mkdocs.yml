@@ -17,6 +17,7 @@ validation:
 
 nav:
   - Getting started: index.md
+  - Going to production: production.md
   - Routing, scheduling and dead letters: tasks.md
   - Results: results.md
   - Options: options.md
@@ -27,5 +28,6 @@ nav:
   - Migrating: migrating.md
   - Compatibility: compatibility.md
   - How it works: how-it-works.md
+  - Glossary: glossary.md
   - Contributing: contributing.md
   - Building and releasing: releasing.md

@@ -26,4 +26,5 @@ def tcp_connections(pid):
 
 def _status(pid, field):
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+    # A process that has just ended has no memory.
+    return next((int(line.split()[1]) for line in lines if line.startswith(f"{field}:")), 0)

@@ -153,12 +153,10 @@ def soak(deployment, server, step=10_000):
         print("|", " | ".join(f"{value:,.0f}" for value in row), "|", flush=True)
 
 
-def main():
-    measures = {
-        each.__name__: each
-        for each in (recovery, countdown, many_queues, crowd, history, silence, soak)
-    }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(about, *functions):
+    """Run measures, each on a new server, which has the settings in its `server` attribute."""
+    measures = {each.__name__: each for each in functions}
+    parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=list(measures), type=str.lower)
     options = parser.parse_args()
     if not (binary := os.environ.get("KUBEMQ_SERVER_BIN")):
@@ -166,11 +164,11 @@ def main():
     for name in options.only or measures:
         with (
             tempfile.TemporaryDirectory() as folder,
-            KubeMQProcess(binary) as server,
+            KubeMQProcess(binary, **getattr(measures[name], "server", {})) as server,
             contextlib.closing(Deployment(server.url, "", Path(folder))) as deployment,
         ):
             measures[name](deployment, server)
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, recovery, countdown, many_queues, crowd, history, silence, soak)

@@ -55,7 +55,7 @@ jobs:
           python-version: "3.11"
       - run: make lint docs
       - run: docker compose -f examples/deploy/compose.yaml --profile send config --quiet
-      - run: pipx run kubernetes-validate --strict examples/deploy/kubernetes/worker.yaml
+      - run: pipx run kubernetes-validate --strict examples/deploy/kubernetes/{worker,upkeep}.yaml
 
   package:
     runs-on: ubuntu-latest

@@ -3,7 +3,7 @@
 FROM python:3.13-slim
 
 COPY packages /packages
-RUN pip install --no-cache-dir /packages/common /packages/transport /packages/result-backend
+RUN pip install --no-cache-dir /packages/common "/packages/transport[metrics]" /packages/result-backend
 
 WORKDIR /app
 COPY examples/quickstart/tasks.py examples/quickstart/send.py ./

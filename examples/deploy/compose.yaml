@@ -17,6 +17,13 @@ services:
     user: root
     # A server that is killed before it has stopped strands tasks.
     stop_grace_period: 1m
+    restart: unless-stopped
+    environment:
+      # In minutes. While a queue's channel is kept, tasks that aged out on it can be counted.
+      STORE_MAX_PURGE_INACTIVE: "4320"
+    ulimits:
+      # Three for each channel.
+      nofile: 65536
     ports:
       # The community server checks no token, so keep it off the network.
       - 127.0.0.1:50000:50000

@@ -133,7 +133,7 @@ class Deployment:
     def celery(self, *arguments, name=None, **config):
         """Start a ``celery`` command. Keywords are settings for that process alone."""
         name = name or f"{arguments[0]}{next(self._numbers)}"
-        return self._python(name, "-m", "celery", "-A", APP, *arguments, **config)
+        return self._python(name, "-m", "tests.support.cli", "-A", APP, *arguments, **config)
 
     def script(self, source, **config):
         """Run Python that has the app as `app` and its tasks, and return what it printed."""

@@ -1,6 +1,6 @@
 # Scales the workers on their backlog. Checked against KEDA's schema; not run on a cluster.
 #
-# It needs KEDA, and KubeMQ's external scaler (github.com/kubemq-io/kubemq-keda) at scalerAddress.
+# It needs KEDA, and a Prometheus that scrapes upkeep.yaml's pod.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -8,17 +8,18 @@ metadata:
 spec:
   scaleTargetRef:
     name: celery-worker
-  # Countdowns over 12 s, and the tasks of a worker that crashed, move only while some worker runs.
-  # Keep this at 1 for one deployment; the others may scale to 0.
-  minReplicaCount: 1
+  # Safe only because upkeep.yaml goes on running.
+  minReplicaCount: 0
   maxReplicaCount: 10
   triggers:
-    # A trigger watches one channel. Add one for each further queue, and for each priority level
-    # above 0 that you use: kombu.priority.<queue>.<level>.
-    - type: external
+    - type: prometheus
       metadata:
-        scalerAddress: kubemq-keda-scaler.default.svc.cluster.local:9090
-        kubemqAddress: kubemq.default.svc.cluster.local:50000
-        queueName: celery
-        # Waiting tasks for each replica. Tasks that workers have reserved are not counted.
-        targetWaiting: "20"
+        serverAddress: http://prometheus.monitoring.svc.cluster.local:9090
+        # Held tasks count too, or a worker that has reserved the last ones would be stopped.
+        query: >-
+          max(kubemq_celery_tasks_waiting{queue="celery"})
+          + max(kubemq_celery_tasks_held{queue="celery"} or vector(0))
+        # Tasks for each replica.
+        threshold: "20"
+        # If the metrics are missing, leave the workers as they are.
+        ignoreNullValues: "false"

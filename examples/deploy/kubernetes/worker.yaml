@@ -24,7 +24,8 @@ spec:
           image: kubemq-celery-example
           env:
             - name: KUBEMQ_URL
-              value: kubemq://kubemq.default.svc.cluster.local:50000
+              # KubeMQ's operator gives a cluster called NAME the service NAME-grpc.
+              value: kubemq://kubemq-cluster-grpc.kubemq.svc.cluster.local:50000
           resources:
             requests:
               cpu: 500m

@@ -45,13 +45,13 @@ def show_queues_in_flower() -> None:
     """Flower picks how to ask a broker for its queues from a fixed list of URL schemes."""
     from flower.utils.broker import Broker
 
-    from .flower import FlowerBroker
-
     choose = Broker.__new__
 
     def choose_ours_too(cls: type, url: str, *args: Any, **kwargs: Any) -> Any:
         if not url.startswith("kubemq"):
             return choose(cls, url, *args, **kwargs)
+        from .flower import FlowerBroker
+
         return FlowerBroker(url, kwargs.get("broker_options"), kwargs.get("broker_use_ssl"))
 
     Broker.__new__ = choose_ours_too
