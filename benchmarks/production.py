@@ -44,11 +44,13 @@ def _renewal(deployment, name, start, tasks=1000):
     for key in range(tasks):
         deployment.send("work", key, queue="unserved")
     time.sleep(300)
-    waiting = deployment.size("unserved")
-    deployment.worker("-Q", "unserved", pool="solo")
-    keys = [entry["key"] for entry in deployment.wait_for_count(waiting)]
+    worker = deployment.worker("-Q", "unserved", pool="solo")
+    deployment.wait_for(lambda: deployment.size("unserved") == 0)
+    worker.stop()
+    keys = deployment.ran()
     order = "in order" if keys == sorted(keys) else "NOT in order"
     print(f"With {name}, {len(set(keys))} of {tasks} tasks run after 5 minutes, {order}")
+    print(f"Repeats: {len(keys) - len(set(keys))}")
 
 
 def listing(deployment, server, tasks=100_000):
@@ -117,8 +119,10 @@ def idle(deployment, server, seconds=30):
     deployment.send("work", "keeps the ladders watched", countdown=86400)
     deployment.send("work", "keeps renewal busy", queue="unserved")
     fleet = [deployment.celery("kubemq", "upkeep")]
+    # Celery's own gossip grows with the fleet on any broker.
+    quiet = ("--without-gossip", "--without-heartbeat")
     for size in (0, 1, 4, 12):
-        fleet += deployment.workers(size + 1 - len(fleet), pool="solo")
+        fleet += deployment.workers(size + 1 - len(fleet), *quiet, pool="solo")
         time.sleep(10)
         pids = [server._process.pid, *(each.popen.pid for each in fleet)]
         before = list(map(procfs.cpu_seconds, pids))

@@ -25,13 +25,13 @@ class Management:
         self._link = link
 
     def delete(self, channel: str) -> bool:
-        if not self._is_offered(0 if self._link.management_probe else _GLANCE):
+        if not self.is_offered(0 if self._link.management_probe else _GLANCE):
             return False
         name = self._link.settings.on_server(channel)
         return bool(self._ask("delete-channel", channel=name).Executed)
 
     def list(self) -> dict[str, int] | None:
-        if not self._is_offered(_SILENCE):
+        if not self.is_offered(_SILENCE):
             return None
         reply = self._ask("list-channels")
         try:
@@ -42,7 +42,7 @@ class Management:
             raise ConnectionFailed(f"KubeMQ could not list its channels: {cause}") from None
 
     @uninterrupted()
-    def _is_offered(self, patience: float) -> bool:
+    def is_offered(self, patience: float) -> bool:
         link = self._link
         if link.management_probe is None:
             probe = self._request("list-channels", _SILENCE, channel_search="kombu.probe")

@@ -192,6 +192,10 @@ class Client:
         link = link_to(self.settings)
         return events.Subscription(link, channel, on_event, on_error, "", start, client_id)
 
+    def can_manage(self) -> bool:
+        """Whether the server is known to delete and list channels. The first call asks it."""
+        return Management(link_to(self.settings)).is_offered(0)
+
     def delete_channel(self, channel: str) -> bool:
         """Delete a queue channel with all that it holds, and return whether that was done.
 

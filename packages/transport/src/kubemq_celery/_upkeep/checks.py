@@ -45,6 +45,7 @@ class Checks:
         duty.sleep(min(pause, self._queues.settings.server_retention / _FEWEST))
         if not duty.stopping:
             self.run(duty)
+            self._queues.client.can_manage()  # Found out now, it need not hold up a shutdown.
 
     def report_first_census(self) -> None:
         if self._first_census is not None:
