@@ -90,9 +90,10 @@ def scrapes(deployment, server, queues=300, tasks=6000):
 
     deployment.run("kubemq", "queues")
     before, took = server.channels(), [scrape() for _ in range(6)]
+    made = len(server.channels()) - len(before)
     print(
         f"A scrape of {queues} queues with a backlog takes {took[0]:.2f} s at first, and then "
-        f"{statistics.median(took[1:]):.2f} s. Channels made: {len(server.channels()) - len(before)}"
+        f"{statistics.median(took[1:]):.2f} s. Channels made: {made}"
     )
 
     def keep_scraping(done):

@@ -1,4 +1,3 @@
-import fcntl
 import socket
 
 import pytest
@@ -8,21 +7,7 @@ from tests.support.released import unpack
 
 
 @pytest.fixture
-def machine(request, tmp_path_factory):
-    """Share the machine among parallel tests, or keep it for one that is marked `alone`."""
-    folder = tmp_path_factory.getbasetemp().parent
-    mode = fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH
-    with (folder / "machine.lock").open("w") as lock:
-        # The turnstile keeps later tests from overtaking one that waits to be alone.
-        with (folder / "turnstile.lock").open("w") as turnstile:
-            fcntl.flock(turnstile, fcntl.LOCK_EX)
-            fcntl.flock(lock, mode)
-        yield
-        fcntl.flock(lock, fcntl.LOCK_UN)
-
-
-@pytest.fixture
-def deployment(machine, kubemq_url, kubemq_prefix, tmp_path):
+def deployment(kubemq_url, kubemq_prefix, tmp_path):
     deployment = Deployment(kubemq_url, kubemq_prefix, tmp_path)
     yield deployment
     deployment.close()

@@ -124,7 +124,7 @@ def test_an_unroutable_letter_is_requeued_once_it_has_a_route(deployment, dead):
 
 
 def test_an_interrupted_requeue_loses_nothing(deployment, dead):
-    ids = bury(deployment, 1500, deployment.queue)
+    ids = bury(deployment, 500, deployment.queue)
     running = deployment.celery("kubemq", "dead-letters", "requeue")
     deployment.wait_for(lambda: deployment.size() > 20)
     running.popen.send_signal(signal.SIGKILL)

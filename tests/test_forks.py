@@ -7,6 +7,8 @@ import sys
 import pytest
 from celery.exceptions import TimeLimitExceeded
 
+from tests.support.deployment import sized
+
 GRPC_NOISE = re.compile(r"^[IWEF]\d{4} |fork_posix|Traceback|WorkerLostError", re.MULTILINE)
 
 WEB_SERVER = """
@@ -14,11 +16,11 @@ import os, sys
 from celery import Celery
 import kubemq_celery
 
-url, queue = sys.argv[1:]
+url, queue, forks = sys.argv[1:]
 app = Celery(broker=url, backend=url)
 app.conf.task_default_queue = queue
 assert app.send_task("add", [0, 0]).get(timeout=30) == 0
-for n in range(200):
+for n in range(int(forks)):
     if not (pid := os.fork()):
         os._exit(app.send_task("add", [n, 1]).get(timeout=30) != n + 1)
     assert os.waitpid(pid, 0)[1] == 0
@@ -26,14 +28,15 @@ assert app.send_task("add", [1, 1]).get(timeout=30) == 2
 """
 
 
-def test_children_that_are_replaced_after_each_task_publish_and_store(deployment):
+@sized("tasks", 20, 100)
+def test_children_that_are_replaced_after_each_task_publish_and_store(deployment, tasks):
     deployment.configure(result_backend=deployment.url)
     worker = deployment.worker("--max-tasks-per-child", "1")
-    results = [deployment.send("spawn", key) for key in range(100)]
-    assert len({result.get(timeout=150) for result in results}) == 100
-    deployment.wait_for_count(100)
+    results = [deployment.send("spawn", key) for key in range(tasks)]
+    assert len({result.get(timeout=150) for result in results}) == tasks
+    deployment.wait_for_count(tasks)
     assert worker.stop() == 0
-    assert sorted(deployment.ran()) == list(range(100))
+    assert sorted(deployment.ran()) == list(range(tasks))
     assert not GRPC_NOISE.findall(worker.log), worker.log
 
 
@@ -46,10 +49,11 @@ def test_a_hard_time_limit_leaves_the_worker_working(deployment):
         assert deployment.send("add", n, 1).get(timeout=30) == n + 1
 
 
-def test_a_web_server_forks_after_publishing(deployment):
+@sized("forks", "40", "200")
+def test_a_web_server_forks_after_publishing(deployment, forks):
     deployment.worker(result_backend=deployment.url)
     command = [sys.executable, "-W", "ignore", "-c", WEB_SERVER, deployment.url, deployment.queue]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    done = subprocess.run([*command, forks], capture_output=True, text=True, timeout=150)
     assert (done.returncode, done.stderr) == (0, "")
 
 

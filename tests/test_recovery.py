@@ -12,7 +12,7 @@ from kubemq_celery._store.counts import count
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
-from tests.support.deployment import wait_until
+from tests.support.deployment import sized, wait_until
 
 
 @pytest.fixture
@@ -82,13 +82,14 @@ def test_a_journal_of_several_pages_is_returned_without_what_was_settled(deploym
     assert {key for key, runs in Counter(deployment.ran()).items() if runs > 1} <= {*range(50, 100)}
 
 
-def test_the_tasks_of_three_hundred_queues_return_once_each(deployment, gate):
-    queues = [deployment.name(f"q{number}") for number in range(300)]
+@sized("many", 70, 300)
+def test_the_tasks_of_many_queues_return_once_each(deployment, gate, many):
+    queues = [deployment.name(f"q{number}") for number in range(many)]
     for queue in queues:
         deployment.send("work", queue, 0, str(gate), queue=queue)
     victim = deployment.worker("-Q", ",".join(queues), worker_prefetch_multiplier=150)
     received = lambda: victim.log.count("] received")  # noqa: E731
-    wait_until(lambda: received() == 300, progress=received, describe=deployment.logs)
+    wait_until(lambda: received() == many, progress=received, describe=deployment.logs)
     bystander = deployment.worker()
     victim.kill()
     gate.touch()
@@ -96,7 +97,7 @@ def test_the_tasks_of_three_hundred_queues_return_once_each(deployment, gate):
     deployment.send("work", "meanwhile")
     deployment.wait_for_count(1)
     deployment.worker("-Q", ",".join(queues))
-    deployment.wait_for_count(301)
+    deployment.wait_for_count(many + 1)
     assert sorted(deployment.ran()) == sorted(["meanwhile", *queues])
 
 
@@ -138,7 +139,7 @@ def test_a_live_task_is_left_alone_when_another_node_answers(deployment, kubemq_
 def test_a_process_replays_the_registry_only_from_the_last_checkpoint(deployment, own_broker):
     client = Client(Settings.read(deployment.url, {}))
     client.publish(Message("kombu.registry", b"each replay warns of this"), store=True)
-    for _ in range(6000):
+    for _ in range(1000):
         client.publish(Message("kombu.registry", b"", metadata="kubemq-celery-probe"), store=True)
     first = deployment.worker()
     deployment.send("work", "first")

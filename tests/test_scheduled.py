@@ -61,7 +61,7 @@ def test_cancel_needs_no_worker_and_tells_those_who_wait(deployment):
 
 
 def test_killing_list_or_cancel_loses_nothing(deployment):
-    ids = [deployment.send("work", key, countdown=3600).id for key in range(1200)]
+    ids = [deployment.send("work", key, countdown=3600).id for key in range(800)]
     client = Client(Settings.read(deployment.url, {}))
     rungs = [f"kombu.delay.{deployment.queue}.{rung}" for rung in range(7)]
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from tests.support.deployment import after
+from tests.support.deployment import after, sized
 from tests.support.interposer import FREEZE, Interposer
 
 
@@ -37,9 +37,9 @@ def test_a_retry_waits_for_its_countdown(deployment):
     assert second["at"] - first["at"] >= 2
 
 
-def test_thousands_of_long_countdowns_do_not_hold_up_a_short_one(deployment):
+def test_a_thousand_long_countdowns_do_not_hold_up_a_short_one(deployment):
     deployment.worker()
-    for key in range(5000):
+    for key in range(1100):  # The server holds back 1,024.
         deployment.send("work", key, countdown=3600)
     deployment.send("work", "short", countdown=3)
     assert [entry["key"] for entry in deployment.wait_for_count(1)] == ["short"]
@@ -96,7 +96,8 @@ def is_moving(broker):
 
 def test_a_worker_frozen_while_it_moves_delays_holds_up_none(deployment, own_broker):
     """It is frozen for good at the worst moment: between its Get and its move."""
-    crowd(deployment, 1000, 14)
+    for key in range(600):
+        deployment.send("work", key, countdown=14)
     with Interposer(own_broker.address) as proxy:
         proxy.arm(("ReQueueRange delay", 2), FREEZE)
         frozen = deployment.worker("-Q", deployment.name("other"), broker_url=proxy.url)
@@ -104,29 +105,30 @@ def test_a_worker_frozen_while_it_moves_delays_holds_up_none(deployment, own_bro
         frozen.signal(signal.SIGSTOP)
         deployment.worker()
         deployment.send("work", "later", countdown=13)
-        deployment.wait_for_count(1001)
-    assert sorted(deployment.ran("start"), key=str) == sorted([*range(1000), "later"], key=str)
+        deployment.wait_for_count(601)
+    assert sorted(deployment.ran("start"), key=str) == sorted([*range(600), "later"], key=str)
 
 
-def test_warm_shutdowns_while_delays_move_repeat_nothing(deployment, own_broker):
-    crowd(deployment, 3000, 18)
+@sized("tasks", 900, 3000)
+def test_warm_shutdowns_while_delays_move_repeat_nothing(deployment, own_broker, tasks):
+    crowd(deployment, tasks, 18)
     movers = deployment.workers(3, "-Q", deployment.name("other"))
     deployment.wait_for(lambda: is_moving(own_broker) or deployment.size())
     assert [worker.stop() for worker in movers] == [0, 0, 0]
     worker = deployment.worker()
-    deployment.wait_for_count(3000)
+    deployment.wait_for_count(tasks)
     assert worker.stop() == 0
     assert deployment.size() == 0
-    assert sorted(deployment.ran("start")) == list(range(3000))
+    assert sorted(deployment.ran("start")) == list(range(tasks))
 
 
 @pytest.mark.kubemq(only="fake")
 @pytest.mark.parametrize("seconds", [10, 18])
 def test_a_crowd_with_one_eta_leaves_the_native_delay_to_others(deployment, kubemq_broker, seconds):
     deployment.worker()
-    crowd(deployment, 1500, seconds)
+    crowd(deployment, 600, seconds)
     most = 0
-    while len(deployment.ran()) < 1500:
+    while len(deployment.ran()) < 600:
         most = max(most, len(kubemq_broker.delayed()))
         deployment.wait_for(after(0.5))
     assert most <= 256

@@ -48,22 +48,18 @@ def test_awkward_names_are_distinct_working_queues(deployment):
     assert [deployment.ran().count(queue) for queue in queues] == [1, 2, 3, 4, 5]
 
 
-@pytest.mark.alone
-def test_three_workers_share_a_backlog_once_each_and_nearly_in_order(deployment, kubemq_broker):
-    # Order is looser on a loaded machine, and among the channels that other tests leave.
-    if hasattr(kubemq_broker, "restart"):
-        kubemq_broker.restart(keep_data=False, kill=True)
+def test_three_workers_share_a_backlog_once_each_and_in_order(deployment):
     deployment.configure(task_acks_late=True)
-    workers = deployment.workers(3, "-Q", deployment.name("idle"))
-    for key in range(1500):
-        deployment.send("work", key, 0.005)
+    workers = deployment.workers(3, "-Q", deployment.name("idle"), pool="solo")
+    for key in range(600):
+        deployment.send("work", key, 0.02)
     deployment.app.control.add_consumer(deployment.queue)
-    deployment.wait_for_count(1500)
+    deployment.wait_for_count(600)
     assert [worker.stop() for worker in workers] == [0, 0, 0]
-    order = deployment.ran("start")
-    assert sorted(order) == list(range(1500))
-    assert max(abs(place - key) for place, key in enumerate(order)) <= 250
-    assert len({entry["worker"] for entry in deployment.entries()}) == 3
+    assert sorted(deployment.ran("start")) == list(range(600))
+    for worker in workers:
+        taken = [each["key"] for each in deployment.entries() if each["worker"] == worker.name]
+        assert taken and taken == sorted(taken)
 
 
 def test_a_long_task_strands_no_others(deployment, tmp_path):

@@ -32,7 +32,8 @@ def test_what_the_last_release_stored_is_read_whole(deployment, old, tmp_path):
     deployment.wait_for_count(1)
     deployment.script(f"for key in range(4): work.delay(f'held {{key}}', 0, {gate!r})", **old)
     server = connect(deployment.app)
-    deployment.wait_for(lambda: count(server, [deployment.queue])[0][1:] == (0, 4, 0, 1))
+    deployment.wait_for(lambda: count(server, [deployment.queue])[0][1:4] == (0, 4, 0))
+    assert deployment.size(deployment.name("dead")) == 1
     victim.kill()
     deployment.script(
         "work.delay('waiting'); work.apply_async(['urgent'], priority=9)\n"

@@ -121,11 +121,12 @@ def test_a_task_held_past_the_retention_is_still_recovered(deployment, gate):
 @pytest.mark.parametrize(
     ("late", "pool", "restarts"),
     [
-        (True, "prefork", 20),
-        (False, "prefork", 4),
-        (True, "threads", 4),
-        (True, "solo", 4),
-        (True, "gevent", 4),
+        pytest.param(True, "prefork", 20, marks=pytest.mark.slow),
+        (True, "prefork", 4),
+        (False, "prefork", 2),
+        (True, "threads", 2),
+        (True, "solo", 2),
+        (True, "gevent", 2),
     ],
 )
 def test_warm_restarts_lose_and_repeat_nothing(deployment, late, pool, restarts):

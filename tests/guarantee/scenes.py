@@ -97,9 +97,10 @@ def recovering(trial):
         wait_until(lambda: ("SendQueueMessage journal", 1) in proxy.steps)
         wait_until(after(0.1))
     dead.release()
+    lost = trial.leases()
     trial.consume("other")
     trial.arm()
-    trial.drain_until(lambda: not trial.leases())
+    trial.drain_until(lambda: not lost & trial.leases())
     trial.drain_until(after(0.2))
 
 

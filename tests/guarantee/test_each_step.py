@@ -32,7 +32,7 @@ def processes():
 @pytest.mark.parametrize("occurrence", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.__name__)
 def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
-    machine, own_broker, processes, scene, occurrence
+    own_broker, processes, scene, occurrence
 ):
     binary = None if isinstance(own_broker, FakeKubeMQ) else os.environ["KUBEMQ_SERVER_BIN"]
     plain = processes.submit(play, binary, scene, (None, None)).result()

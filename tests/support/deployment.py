@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
 from celery import Celery
 from kombu.exceptions import ChannelError
 
@@ -38,6 +39,11 @@ def after(seconds):
     """Return a condition that time has passed."""
     moment = time.monotonic() + seconds
     return lambda: time.monotonic() > moment
+
+
+def sized(name, quick, full):
+    """Run a test small, and at full size among the slow ones."""
+    return pytest.mark.parametrize(name, [quick, pytest.param(full, marks=pytest.mark.slow)])
 
 
 class Process:

@@ -5,7 +5,9 @@ belongs, just as a worker would. So nothing is delayed, and nothing is lost if w
 """
 
 import contextlib
+import itertools
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 from celery.app.task import Context
 from kombu.serialization import prepare_accept_content
 
+from kubemq_celery_common import Refused
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
@@ -69,13 +72,12 @@ class Schedule:
 
         cancelled: set[str] = set()
         for queue, channel, depth in self._rungs():
-            for found in walk(self._client, channel, depth, partial(remove, queue)):
-                for message in found:
-                    cancelled.add(task_id := str(Summary.of(message).id))
-                    try:
-                        _mark_revoked(app, message)
-                    except Exception as error:  # noqa: BLE001 - each backend has errors of its own
-                        warn(f"{task_id} is cancelled, but could not be marked REVOKED: {error!r}")
+            for message in self._go_round(channel, depth, partial(remove, queue)):
+                cancelled.add(task_id := str(Summary.of(message).id))
+                try:
+                    _mark_revoked(app, message)
+                except Exception as error:  # noqa: BLE001 - each backend has errors of its own
+                    warn(f"{task_id} is cancelled, but could not be marked REVOKED: {error!r}")
                 if cancelled == ids:
                     return cancelled
         return cancelled
@@ -86,13 +88,33 @@ class Schedule:
             return page.messages
 
         for queue, channel, depth in reversed(list(self._rungs())):
-            head = oldest(self._client, channel, depth)
-            yield from ((queue, message) for message in head)
+            yield from ((queue, each) for each in oldest(self._client, channel, depth))
         for queue, channel, depth in self._rungs():
             head = oldest(self._client, channel, depth) if depth <= PAGE_MESSAGES else []
-            rest = walk(self._client, channel, depth, partial(pass_by, queue))
-            for messages in [head] if len(head) == depth else rest:
-                yield from ((queue, message) for message in messages)
+            rest = self._go_round(channel, depth, partial(pass_by, queue))
+            yield from ((queue, each) for each in (head if len(head) == depth else rest))
+
+    def _go_round(
+        self, channel: str, depth: int, settle: Callable[[Page], list[Message]]
+    ) -> Iterator[Message]:
+        """Settle all of a rung, and again if a worker took some, which may now be at its tail."""
+        spans: list[tuple[int, int]] = []
+
+        def note(page: Page) -> list[Message]:
+            if sequences := [each.sequence for each in page.messages]:
+                spans.append((max(sequences) - len(sequences), max(sequences)))
+            return settle(page)
+
+        started = time.monotonic()
+        for rounds in itertools.count(1):
+            spans.clear()
+            yield from itertools.chain.from_iterable(walk(self._client, channel, depth, note))
+            if all(ahead[1] == behind[0] for ahead, behind in itertools.pairwise(spans)):
+                return
+            # A worker takes from a rung for no longer than a task's last seconds.
+            if rounds > 2 and time.monotonic() - started > 2 * self._server.ladders.shape.native:
+                raise Refused(f"Another command is going through {channel!r}. Try again after it.")
+            depth = self._server.count(self._server.survey([channel]))
 
     def _rungs(self) -> Iterator[tuple[str, str, int]]:
         """Yield the rungs that have messages, from the top, as a task only ever moves down."""
