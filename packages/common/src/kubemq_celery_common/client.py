@@ -28,6 +28,9 @@ _LONGEST_LIMIT = 365 * 86400
 #: Past this many names, a list of all channels costs the server less than its filter does.
 _MOST_NAMES = 64
 
+#: By address, the clock of a server in this process, which can jump between two of its stamps.
+clocks: dict[str, Callable[[], float]] = {}
+
 
 class Client:
     """Talks to one server. It is cheap to make and needs no closing.
@@ -60,6 +63,8 @@ class Client:
 
     def now(self) -> float:
         """Return the time by the server's clock, which stamps messages."""
+        if clocks and (clock := clocks.get(self.settings.address)):
+            return clock()
         while (offset := link_to(self.settings).clock_offset) is None:
             self.ping()
         return time.monotonic() + offset

@@ -100,7 +100,7 @@ class Intake:
             queues.dead_letter(queue.name, message, "expired")
         elif queues.settings.failed_too_often(queue, message):
             queues.dead_letter(queue.name, message, "max_receive_count")
-        elif (due := env.due(env.task_of(envelope))) > now + EARLY_ENOUGH:
+        elif (due := _due(message, envelope)) > now + EARLY_ENOUGH:
             early = env.copy(message)
             early.tags[env.DUE] = f"{due:.3f}"
             queues.resend(queue.name, early)
@@ -108,3 +108,8 @@ class Intake:
             envelope["properties"]["delivery_info"]["redelivered"] = env.FAILURES in message.tags
             return envelope
         return None
+
+
+def _due(message: Message, envelope: env.Envelope) -> float:
+    """Go by the tag, as the ladder does. Another package's producer sends none."""
+    return env.number(message, env.DUE) or env.due(env.task_of(envelope))
