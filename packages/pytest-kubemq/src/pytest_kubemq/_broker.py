@@ -4,12 +4,16 @@ import abc
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
 
+from ._real_time import monotonic
 from ._settings import Settings, checked, seconds
-from ._wire import SERVICE, QueuesInfoRequest, QueuesInfoResponse
+from ._wire import BOOKKEEPING, SERVICE, QueuesInfoRequest, QueuesInfoResponse
+
+if TYPE_CHECKING:
+    from ._celery.timeline import Timeline
 
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound="Broker")
@@ -18,6 +22,10 @@ _B = TypeVar("_B", bound="Broker")
 _RECHECK_SECONDS = 0.02
 _CALL_TIMEOUT = 10.0
 _MAX_REPORTED_LINES = 40
+_FAKE_ONLY = frozenset(
+    {"advance", "tasks", "dead_tasks", "waiting", "held", "delayed", "dead_lettered"}
+    | {"drop_connections", "stall", "refuse_sends"}
+)
 
 
 class BrokerError(RuntimeError):
@@ -27,8 +35,23 @@ class BrokerError(RuntimeError):
 class Broker(abc.ABC):
     """A KubeMQ broker under test. As a context manager it starts and stops."""
 
+    #: Whether other tests may be using it.
+    _is_shared = False
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        #: Set while a Celery fixture's app is pointed at this broker.
+        self._timeline: Timeline | None = None
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in _FAKE_ONLY:
+                raise AttributeError(
+                    f"only the fake broker has {name}(); to skip this test on a real server, "
+                    'mark it with @pytest.mark.kubemq(only="fake")'
+                )
+            return object.__getattribute__(self, name)
 
     @abc.abstractmethod
     def start(self) -> None:
@@ -72,9 +95,9 @@ class Broker(abc.ABC):
         if not callable(condition):
             raise TypeError(f"condition must be a function with no arguments, not {condition!r}")
         timeout = checked("timeout", timeout, seconds)
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         while not (value := condition()):
-            if time.monotonic() >= deadline:
+            if monotonic() >= deadline:
                 raise AssertionError(
                     f"the condition was still {value!r} after {timeout:g} s\n{self._report()}"
                 )
@@ -91,7 +114,8 @@ class Broker(abc.ABC):
         return "\n  ".join([f"The broker at {self.address} holds:", *(lines or ["no messages"])])
 
     def _contents(self) -> list[str]:
-        return [f"{q.Name}: {q.Waiting} waiting or held" for q in self._queues() if q.Waiting]
+        shown = [q for q in self._queues() if q.Waiting and not BOOKKEEPING.match(q.Name)]
+        return [f"{queue.Name}: {queue.Waiting} waiting or held" for queue in shown]
 
     def _queues(self) -> list[Any]:
         reply = self._call("QueuesInfo", QueuesInfoRequest().SerializeToString())
@@ -99,14 +123,14 @@ class Broker(abc.ABC):
 
     def _await_ping(self, timeout: float, check: Callable[[], None] = lambda: None) -> None:
         """Return once Ping answers. `check` raises if waiting has become pointless."""
-        deadline = time.monotonic() + timeout
+        deadline = monotonic() + timeout
         while True:
             check()
             try:
                 self._call("Ping", b"")
                 return
             except BrokerError:
-                if time.monotonic() >= deadline:
+                if monotonic() >= deadline:
                     raise
             time.sleep(_RECHECK_SECONDS)
 

@@ -92,5 +92,6 @@ class Supplier:
         if self._shared is None:
             broker = self._container({}) if self.mode == "container" else RunningKubeMQ(self.mode)
             broker.start()
+            broker._is_shared = True
             self._shared = broker
         return self._shared

@@ -4,12 +4,13 @@ import contextlib
 import importlib.util
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ._modes import Supplier, read_mode
+from ._real_time import real_time_in
 from ._settings import Settings, UnsupportedSetting
 
 if TYPE_CHECKING:
@@ -17,12 +18,15 @@ if TYPE_CHECKING:
 
 _MODE_VARIABLE = "PYTEST_KUBEMQ"
 _SUPPLIER = pytest.StashKey[Supplier]()
+_APP = pytest.StashKey[Any]()
+_BROKER = pytest.StashKey["Broker"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     summary = "the KubeMQ broker to test on: fake (the default), process, container or HOST:PORT"
     parser.getgroup("kubemq").addoption("--kubemq", metavar="MODE", help=summary)
     parser.addini("kubemq", help=summary)
+    parser.addini("kubemq_app", help="the project's Celery app, as MODULE:NAME")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -43,6 +47,47 @@ def pytest_configure(config: pytest.Config) -> None:
     except ValueError as error:
         raise pytest.UsageError(f"{source}: {error}") from None
     config.add_cleanup(supplier.close)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    """Take the project's app off its own broker, before a test module can send to that."""
+    config = session.config
+    if not (name := config.getini("kubemq_app").strip()):
+        return (yield)
+    try:
+        _require("kubemq_app", "celery")
+        from ._celery.app import cut_off, import_app
+
+        app = config.stash[_APP] = import_app(name, config.rootpath)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.add_cleanup((stack := contextlib.ExitStack()).close)
+    stack.enter_context(cut_off(app))
+    collected = yield
+    stack.enter_context(cut_off(app))  # What the tests imported may have configured it again.
+    return collected
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and (broker := item.stash.get(_BROKER, None)):
+        report.sections.append(("KubeMQ broker", broker._report()))
+        if broker._timeline:
+            report.sections.append(("Celery tasks", broker._timeline.diary.text()))
+    return report
+
+
+def _require(user: str, *modules: str) -> None:
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise ValueError(
+                f"{user} cannot import {module}: "
+                "install kubemq-celery-transport and kubemq-celery-backend"
+            )
 
 
 def _read_markers(item: pytest.Item) -> tuple[str | None, dict[str, object]]:
@@ -81,14 +126,17 @@ def kubemq_broker(request: pytest.FixtureRequest) -> Iterator["Broker"]:
     from ._broker import BrokerError
 
     _, settings = _read_markers(request.node)
-    with contextlib.ExitStack() as stack:
+    # gRPC sets deadlines by Python's clock and meets them by libc's.
+    with real_time_in("grpc._channel", "grpc._server"), contextlib.ExitStack() as stack:
         try:
             broker = stack.enter_context(request.config.stash[_SUPPLIER].broker(settings))
         except UnsupportedSetting as reason:
             pytest.skip(str(reason))
         except BrokerError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        request.node.stash[_BROKER] = broker
         yield broker
+        del request.node.stash[_BROKER]
 
 
 @pytest.fixture
@@ -110,19 +158,32 @@ def kubemq_prefix() -> str:
 
 
 @pytest.fixture
-def kubemq_celery_app(kubemq_broker: "Broker", kubemq_prefix: str) -> Iterator[Any]:
-    """The current Celery app, with the broker as its transport and result backend."""
-    for module in ("celery", "kubemq_celery", "kubemq_celery_backend"):
-        if importlib.util.find_spec(module) is None:
-            pytest.fail(
-                f"kubemq_celery_app cannot import {module}: "
-                "install kubemq-celery-transport and kubemq-celery-backend",
-                pytrace=False,
-            )
-    from ._celery import running_app
+def kubemq_app(pytestconfig: pytest.Config) -> Any:
+    """The app that the ini setting names, or None. Override this to call an app factory."""
+    return pytestconfig.stash.get(_APP, None)
 
-    with running_app(kubemq_broker, kubemq_prefix) as app:
+
+@pytest.fixture
+def kubemq_celery_app(
+    kubemq_app: Any, kubemq_broker: "Broker", kubemq_prefix: str
+) -> Iterator[Any]:
+    """`kubemq_app` or else a plain app, with the broker as its transport and result backend."""
+    try:
+        _require("kubemq_celery_app", "celery", "kubemq_celery", "kubemq_celery_backend")
+        from ._celery.app import as_app, running_app
+
+        own = None if kubemq_app is None else as_app(kubemq_app, "the fixture kubemq_app")
+    except ValueError as error:
+        raise pytest.fail.Exception(str(error), pytrace=False) from None
+    with running_app(kubemq_broker, kubemq_prefix, own) as app:
         yield app
+
+
+@pytest.fixture(autouse=True)
+def _kubemq_app_follows_broker(request: pytest.FixtureRequest) -> None:
+    """A test that has a broker expects to find the project's tasks on it."""
+    if _APP in request.config.stash and "kubemq_broker" in request.fixturenames:
+        request.getfixturevalue("kubemq_celery_app")
 
 
 @pytest.fixture

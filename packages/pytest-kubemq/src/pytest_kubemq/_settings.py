@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ class UnsupportedSetting(ValueError):
 def seconds(value: object) -> float:
     """Read a span of time that may be zero."""
     try:
-        number = float(str(value))
+        number = value.total_seconds() if isinstance(value, timedelta) else float(str(value))
     except ValueError:
         number = math.nan
     if not 0 <= number < math.inf:

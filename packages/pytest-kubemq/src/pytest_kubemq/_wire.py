@@ -1,10 +1,15 @@
 """The QueuesInfo call, which the server has and the SDK's generated stubs lack."""
 
+import re
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 SERVICE = "kubemq.kubemq"
+#: The name on the messages by which a test learns that its worker has caught up with a queue.
+PROBE_TASK = "pytest_kubemq.probe"
+#: The channels on which the Celery transport keeps its books. A report leaves them out.
+BOOKKEEPING = re.compile(r"(ns\.[^.]+\.)?kombu\.(journal|lease|probe|registry|turn)\.")
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"string": _Field.TYPE_STRING, "int32": _Field.TYPE_INT32, "int64": _Field.TYPE_INT64}

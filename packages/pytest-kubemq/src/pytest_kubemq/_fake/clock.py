@@ -3,8 +3,9 @@
 import heapq
 import itertools
 import threading
-import time
 from collections.abc import Callable
+
+from .._real_time import wall_ns
 
 SECOND = 10**9
 
@@ -21,7 +22,7 @@ class Clock:
         self._thread: threading.Thread | None = None
 
     def now(self) -> int:
-        return time.time_ns() + self._offset
+        return wall_ns() + self._offset
 
     def after(self, seconds: float) -> int:
         return self.now() + int(seconds * SECOND)
@@ -37,9 +38,9 @@ class Clock:
         """Move forward, stopping at each timer on the way so that it sees its own time."""
         with self.lock:
             target = self._offset + int(seconds * SECOND)
-            while self._timers and self._timers[0][0] <= time.time_ns() + target:
+            while self._timers and self._timers[0][0] <= wall_ns() + target:
                 when, _, callback = heapq.heappop(self._timers)
-                self._offset = max(self._offset, when - time.time_ns())
+                self._offset = max(self._offset, when - wall_ns())
                 callback()
             self._offset = target
             self._changed.notify()

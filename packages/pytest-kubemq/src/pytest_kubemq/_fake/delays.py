@@ -42,6 +42,13 @@ class Delays:
         self._watched, self._hidden = {}, []
         self._admit()
 
+    def end(self, message: pb.QueueMessage) -> None:
+        """Release a message now, if it is being watched."""
+        if self._watched.get(message.MessageID) is message:
+            del self._watched[message.MessageID]
+            self._release(message)
+            self._admit()
+
     def _retained(self, message: pb.QueueMessage) -> bool:
         age = self._clock.now() - message.Attributes.Timestamp
         return age < self._settings.retention_seconds * SECOND
@@ -55,10 +62,4 @@ class Delays:
             if message.MessageID in self._watched:
                 self._hidden.append(self._watched[message.MessageID])
             self._watched[message.MessageID] = message
-            self._clock.call_at(message.Attributes.DelayedTo, functools.partial(self._due, message))
-
-    def _due(self, message: pb.QueueMessage) -> None:
-        if self._watched.get(message.MessageID) is message:
-            del self._watched[message.MessageID]
-            self._release(message)
-            self._admit()
+            self._clock.call_at(message.Attributes.DelayedTo, functools.partial(self.end, message))

@@ -64,6 +64,9 @@ class Queue:
         self.last_sequence = 0
         self.last_active = clock.now()
         self.was_read = False
+        self.writers: set[str] = set()
+        # Time that does not count towards retention. The log's times have it taken off.
+        self._spared = 0
         self.readers: list[Reader] = []
         self._fresh: deque[int] = deque()
         self._parked: set[int] = set()
@@ -80,7 +83,9 @@ class Queue:
         message.Attributes.Timestamp = self.last_active = self._clock.now()
         if not self.log:
             self._clock.call_at(self.last_active + self._retention, self._drop_old)
-        self.log.append(Written(self.last_sequence, self.last_active, message.ByteSize()))
+        written = self.last_active - self._spared
+        self.log.append(Written(self.last_sequence, written, message.ByteSize()))
+        self.writers.add(message.ClientID)
         self.messages[self.last_sequence] = message
         self._fresh.append(self.last_sequence)
         self.size += self.log[-1].size
@@ -104,6 +109,25 @@ class Queue:
         self.messages.pop(sequence, None)
         reader.held.pop(sequence, None)
         self._release(reader, sequence)
+
+    def withdraw(self, sequence: int) -> bool:
+        """Remove a message with no reader's help, unless a client holds it."""
+        if any(sequence in reader.held for reader in self.readers):
+            return False
+        message = self.messages.pop(sequence)
+        self._parked.discard(sequence)
+        if sequence in self._fresh:
+            self._fresh.remove(sequence)
+        for reader in list(self.readers):
+            if message in reader.inbox:
+                reader.inbox.remove(message)
+            self._release(reader, sequence)
+        return True
+
+    def spare(self, nanoseconds: int) -> None:
+        """Leave this much of the coming time out of the ages of the channel and its messages."""
+        self._spared += nanoseconds
+        self.last_active += nanoseconds
 
     def leave(self, reader: Reader) -> None:
         self.readers.remove(reader)
@@ -163,10 +187,11 @@ class Queue:
                 self._release(heir, sequence)
 
     def _drop_old(self) -> None:
-        cutoff = self._clock.now() - self._retention
+        lifetime = self._retention + self._spared
+        cutoff = self._clock.now() - lifetime
         self._drop_while(lambda: self.log[0].time <= cutoff)
         if self.log:
-            self._clock.call_at(self.log[0].time + self._retention, self._drop_old)
+            self._clock.call_at(self.log[0].time + lifetime, self._drop_old)
 
     def _drop_while(self, too_much: Callable[[], bool]) -> None:
         dropped = []

@@ -9,7 +9,11 @@ from typing import Any
 
 from kubemq.grpc import kubemq_pb2 as pb
 
+from .._wire import PROBE_TASK
 from .clock import SECOND
+
+_REASON = "kombu-dead-reason"
+_SHOWN_BYTES = 60
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,7 +32,7 @@ class Message:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Task:
-    """A Celery task as it was sent."""
+    """A Celery task as it was sent. The fields up to `queue` decide whether two are equal."""
 
     id: str
     name: str
@@ -36,10 +40,20 @@ class Task:
     kwargs: dict[str, Any]
     eta: datetime | None
     queue: str
+    priority: int = dataclasses.field(default=0, compare=False)
+    expires: datetime | None = dataclasses.field(default=None, compare=False)
+    retries: int = dataclasses.field(default=0, compare=False)
+    headers: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    #: Why it is a dead letter.
+    reason: str | None = dataclasses.field(default=None, compare=False)
 
 
 def _time(nanoseconds: int) -> datetime | None:
     return datetime.fromtimestamp(nanoseconds / SECOND, timezone.utc) if nanoseconds else None
+
+
+def _date(text: str | None) -> datetime | None:
+    return datetime.fromisoformat(text.replace("Z", "+00:00")) if text else None
 
 
 def to_message(message: pb.QueueMessage, *, held: bool = False) -> Message:
@@ -55,11 +69,20 @@ def to_message(message: pb.QueueMessage, *, held: bool = False) -> Message:
     )
 
 
-def to_tasks(messages: list[pb.QueueMessage]) -> list[Task]:
+def summary(message: Message) -> str:
+    """A task's name and the start of its ID, or else the start of the body."""
+    try:
+        headers = json.loads(message.body)["headers"]
+        return f"{headers['task']}[{headers['id'][:8]}]"
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return repr(message.body[:_SHOWN_BYTES])
+
+
+def to_tasks(messages: list[pb.QueueMessage], *, dead: bool) -> list[Task]:
     """A transport may send an envelope again, to delay or redeliver it. That counts once."""
     tasks: dict[tuple[str, str], Task] = {}
     for message in messages:
-        if task := _to_task(message):
+        if (not dead or _REASON in message.Tags) and (task := _to_task(message)):
             publish = json.loads(message.Body)["properties"].get("delivery_tag", message.MessageID)
             tasks.setdefault((publish, task.queue), task)
     return list(tasks.values())
@@ -74,6 +97,8 @@ def _to_task(message: pb.QueueMessage) -> Task | None:
         if properties.get("body_encoding") == "base64":
             body = base64.b64decode(body)
         version_2 = "task" in headers
+        if version_2 and headers["task"] == PROBE_TASK:
+            return None
     except (ValueError, LookupError, TypeError, AttributeError):
         return None
 
@@ -101,6 +126,11 @@ def _to_task(message: pb.QueueMessage) -> Task | None:
         name=fields["task"],
         args=tuple(fields["args"]),
         kwargs=fields["kwargs"],
-        eta=datetime.fromisoformat(fields["eta"]) if fields.get("eta") else None,
+        eta=_date(fields.get("eta")),
         queue=message.Tags.get("queue") or message.Channel,
+        priority=int(properties.get("priority") or 0),
+        expires=_date(fields.get("expires")),
+        retries=fields.get("retries") or 0,
+        headers=headers,
+        reason=message.Tags.get(_REASON),
     )

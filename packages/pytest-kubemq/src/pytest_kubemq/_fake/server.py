@@ -6,21 +6,25 @@ import socket
 import tempfile
 import weakref
 from collections import defaultdict
+from datetime import timedelta
 from pathlib import Path
 
 import grpc
+from kubemq.grpc import kubemq_pb2 as pb
 
 from .._broker import Broker, BrokerError
 from .._settings import LOOPBACK, Settings, checked, flag, text, whole_number
 from .._settings import seconds as read_seconds
-from .clock import Clock
+from .._wire import BOOKKEEPING
+from . import scheduled, shortcuts
+from .clock import SECOND, Clock
 from .queue import Queue
-from .records import Message, Task, to_message, to_tasks
+from .records import Message, Task, summary, to_message, to_tasks
+from .selection import selected
 from .service import Service
 from .threads import CallThreads
 
 _SHOWN_MESSAGES = 3
-_SHOWN_BYTES = 60
 
 
 class FakeKubeMQ(Broker):
@@ -35,7 +39,7 @@ class FakeKubeMQ(Broker):
         host = checked("host", host, text).strip("[]")
         self._host = f"[{host}]" if ":" in host else host
         self._clock = Clock()
-        self._service = Service(self._clock, self._settings)
+        self._service = Service(self._clock, self._settings, self._retime)
         self._store: Path | None = None
         self._running: tuple[grpc.Server, CallThreads] | None = None
 
@@ -77,7 +81,7 @@ class FakeKubeMQ(Broker):
                     self._service.queues.crash()
             self.stop()
         if not keep_data:
-            self._service = Service(self._clock, self._settings)
+            self._service = Service(self._clock, self._settings, self._retime)
             self._show_clients()
         self.start()
 
@@ -111,9 +115,12 @@ class FakeKubeMQ(Broker):
             self._service.sends_to_refuse = count
             self._service.channel_to_refuse = channel and channel.strip()
 
-    def advance(self, seconds: float) -> None:
-        """Move the clock of delays, expiry, retention and the transaction timeout forward."""
-        self._clock.advance(checked("seconds", seconds, read_seconds))
+    def advance(self, seconds: float | timedelta) -> None:
+        """Move the clock of delays, expiry, retention and the transaction timeout forward.
+
+        With the Celery fixtures, each task that falls due is released, and run, at its own time.
+        """
+        (self._timeline or self._clock).advance(checked("seconds", seconds, read_seconds))
 
     def channels(self) -> list[str]:
         """The sorted names of the queue channels."""
@@ -160,11 +167,38 @@ class FakeKubeMQ(Broker):
                 if channel in (None, message.Channel, message.Attributes.ReRoutedFromQueue)
             ]
 
-    def tasks(self) -> list[Task]:
-        """Every Celery task that was sent, in order, whether or not it has been consumed."""
+    def tasks(self, name: object = None, **filters: object) -> list[Task]:
+        """Every Celery task that was sent, in order, whether or not it has been consumed.
+
+        `name` is a task or its name. Each filter gives the value of a field of `Task`.
+        """
+        return selected(to_tasks(self._envelopes(), dead=False), name=name, **filters)
+
+    def dead_tasks(self, name: object = None, **filters: object) -> list[Task]:
+        """Every task that the transport has sent to its dead-letter queue, filtered as `tasks`."""
+        return selected(to_tasks(self._envelopes(), dead=True), name=name, **filters)
+
+    def _envelopes(self) -> list[pb.QueueMessage]:
         with self._clock.lock:
-            envelopes = list(self._service.envelopes.values())
-        return to_tasks(envelopes)
+            return list(self._service.envelopes.values())
+
+    def _expect_worker(self, namespace: str) -> None:
+        with self._clock.lock:
+            self._service.takes_shortcuts = True
+            shortcuts.leave_checkpoint(self._service.queues, namespace)
+
+    def _retime(self, message: pb.QueueMessage) -> None:
+        if timeline := self._timeline:
+            scheduled.retime(message, timeline.translate, self._clock.now() / SECOND)
+
+    def _release_tasks(self, now: float) -> tuple[bool, float]:
+        with self._clock.lock:
+            return scheduled.release_due(self._service.queues, now)
+
+    def _skip(self, seconds: float, since: float) -> None:
+        with self._clock.lock:
+            scheduled.keep_young(self._service.queues, self._service.events, seconds, since)
+            self._clock.advance(seconds)
 
     def _show_clients(self) -> None:
         if self._store:
@@ -182,10 +216,11 @@ class FakeKubeMQ(Broker):
         with self._clock.lock:
             for listing in (self.waiting, self.held, self.delayed):
                 for message in listing():
-                    groups[message.channel, listing.__name__].append(message)
+                    if not BOOKKEEPING.match(message.channel):
+                        groups[message.channel, listing.__name__].append(message)
         return [
             f"{channel}: {len(messages)} {state}: "
-            + ", ".join(repr(message.body[:_SHOWN_BYTES]) for message in messages[:_SHOWN_MESSAGES])
+            + ", ".join(map(summary, messages[:_SHOWN_MESSAGES]))
             for (channel, state), messages in sorted(groups.items())
         ]
 

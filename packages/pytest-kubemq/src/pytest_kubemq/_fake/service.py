@@ -2,17 +2,17 @@
 
 import contextlib
 import socket
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
+from .._real_time import wall_ns
 from .._settings import Settings
 from .._wire import SERVICE, QueuesInfoRequest
-from . import admin, errors
+from . import admin, errors, shortcuts
 from .call import Call
 from .clock import SECOND, Clock
 from .downstream import Downstream
@@ -29,18 +29,22 @@ Context = grpc.ServicerContext
 class Service:
     """One store and the methods that serve it. It outlives a restart that keeps the data."""
 
-    def __init__(self, clock: Clock, settings: Settings) -> None:
+    def __init__(
+        self, clock: Clock, settings: Settings, on_send: Callable[[pb.QueueMessage], None]
+    ) -> None:
         self._lock = clock.lock
+        self._on_send = on_send
         self._settings = settings
         self.queues = Queues(clock, settings, self._is_full)
-        self._events = Events(clock, settings, self._is_full)
+        self.events = Events(clock, settings, self._is_full)
         self._readers = UnaryReaders(self.queues)
-        self._management = admin.Management(self.queues, self._events)
+        self._management = admin.Management(self.queues, self.events)
         self._calls: set[Call] = set()
         self._running = False
         self._started = 0
         self.host = ""
         self._stalls = 0
+        self.takes_shortcuts = False
         self.sends_to_refuse = 0
         self.channel_to_refuse: str | None = None
         # What may be a Celery task, by MessageID. Decoding waits until a test asks.
@@ -91,7 +95,7 @@ class Service:
     def start(self) -> None:
         with self._lock:
             # A real server takes over a second to start, so no two starts share a time.
-            self._running, self._started = True, max(int(time.time()), self._started + 1)
+            self._running, self._started = True, max(wall_ns() // SECOND, self._started + 1)
             self.host = socket.gethostname()
             self.queues.clients.begin_run(self.host)
             self.queues.delays.reload()
@@ -120,7 +124,7 @@ class Service:
 
     def _is_full(self) -> bool:
         """The server's line of delayed messages is a channel too."""
-        channels = len(self.queues.channels) + len(self._events.logs) + 1
+        channels = len(self.queues.channels) + len(self.events.logs) + 1
         return 0 < self._settings.max_queues <= channels
 
     @contextlib.contextmanager
@@ -186,11 +190,14 @@ class Service:
         return admin.queues_info(self.queues, request)
 
     def _send(self, message: pb.QueueMessage, call: Call) -> pb.SendQueueMessageResult:
+        if self.takes_shortcuts and shortcuts.is_filler(self.queues, message):
+            return pb.SendQueueMessageResult(SentAt=self.queues.clock.now())
         if self.sends_to_refuse and self.channel_to_refuse in (None, message.Channel):
             self.sends_to_refuse -= 1
             return pb.SendQueueMessageResult(
                 MessageID=message.MessageID or new_id(), IsError=True, Error=errors.SEND_FAILED
             )
+        self._on_send(message)
         result = self.queues.send(message)
         if not result.IsError and b'"properties"' in message.Body:
             self.envelopes.setdefault(message.MessageID, message)
@@ -209,7 +216,7 @@ class Service:
         )
 
     def _send_event(self, event: pb.Event, call: Call) -> pb.Result:
-        return self._events.publish(event)
+        return self.events.publish(event)
 
     def _send_request(self, request: pb.Request, context: Context) -> pb.Response:
         with self._call(context) as call:
@@ -219,7 +226,8 @@ class Service:
                 if self._settings.channel_management:
                     return self._management.handle(request)
                 # On the community server this is an ordinary query that nobody answers.
-                call.wait(lambda: call.cancelled, request.Timeout / 1000)
+                if not (self.takes_shortcuts and shortcuts.is_management_probe(request)):
+                    call.wait(lambda: call.cancelled, request.Timeout / 1000)
                 raise Refusal(errors.REQUEST_TIMEOUT)
 
     def _upstream(
@@ -260,7 +268,7 @@ class Service:
             for event in events:
                 with self._step(call):
                     try:
-                        result = self._events.publish(event)
+                        result = self.events.publish(event)
                     except Refusal as refusal:
                         result = pb.Result(EventID=event.EventID, Error=str(refusal))
                 if event.Store or not result.Sent:
@@ -279,7 +287,7 @@ class Service:
                 with self._step(call):
                     if request.SubscribeTypeData == pb.Subscribe.EventsStore and request.ClientID:
                         self.queues.take_over(request.ClientID)
-                    subscription.enter_context(self._events.subscribe(request, deliver))
+                    subscription.enter_context(self.events.subscribe(request, deliver))
                 while True:
                     with self._step(call):
                         call.wait(lambda: inbox or call.cancelled)

@@ -1,12 +1,12 @@
 """The unary readers of a queue: receive, peek and purge. On one channel they run one at a time."""
 
 import contextlib
-import time
 from collections import defaultdict, deque
 from collections.abc import Generator
 
 from kubemq.grpc import kubemq_pb2 as pb
 
+from .._real_time import monotonic
 from . import errors, names
 from .call import Call
 from .errors import Refusal
@@ -77,9 +77,9 @@ class UnaryReaders:
                 return
             queue = self._queues.open_to_read(request.Channel)
             reader = queue.join(window, call.wake)
-            deadline = time.monotonic() + (request.WaitTimeSeconds or _DEFAULT_WAIT_SECONDS)
+            deadline = monotonic() + (request.WaitTimeSeconds or _DEFAULT_WAIT_SECONDS)
             try:
-                while (left := deadline - time.monotonic()) > 0 and not call.ended:
+                while (left := deadline - monotonic()) > 0 and not call.ended:
                     while reader.inbox:
                         yield queue, reader, reader.inbox.popleft()
                     call.wait(lambda: reader.inbox or call.cancelled, left)
