@@ -1,18 +1,26 @@
-"""The shop's Celery tasks. Shared tasks bind to whichever app is current, a test's included."""
+"""The shop's Celery tasks."""
 
-from celery import shared_task
+from pathlib import Path
 
-REMINDER_DELAY_SECONDS = 3600
+from .celery import app
+
+REMINDER_DELAY_SECONDS = 3 * 86400
 
 
-@shared_task
+@app.task
 def total(prices: list[int]) -> int:
     return sum(prices)
 
 
-@shared_task
+@app.task
 def remind(order_id: str) -> str:
     return f"Order {order_id} is waiting for payment"
+
+
+@app.task(autoretry_for=[FileNotFoundError], default_retry_delay=600, max_retries=2)
+def read_statement(path: str) -> str:
+    """The bank's file may be late."""
+    return Path(path).read_text()
 
 
 def place_order(order_id: str, prices: list[int]) -> None:
