@@ -22,7 +22,7 @@ jobs:
           - { python: "3.10", target: test-oldest }
           - { python: "3.11", target: test-celery-5.5 }
           - { python: "3.12", target: test-celery-5.6 }
-          - { python: "3.13", target: test-newest }
+          - { python: "3.13", target: test-newest ARGS=--cov }
     steps:
       - uses: actions/checkout@v5
         with:

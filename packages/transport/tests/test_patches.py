@@ -31,6 +31,7 @@ RELIES_ON = {
     ],
     "back_off_when_refused": [
         (Consumer, "blueprint.restart(self)"),
+        (Consumer, "self.on_connection_error_after_connected(exc)"),
         (Consumer.on_connection_error_after_connected, " warn("),
     ],
     "ignore_malformed_gossip": [(gossip, "c.gossip = self"), (gossip, "partial(self.on_message")],

@@ -12,8 +12,6 @@ from typing import Any
 
 from celery import platforms
 
-from kubemq_celery_common import KubeMQError
-
 logger = logging.getLogger(__name__)
 
 _POLLERS = ("anon_inode:[eventpoll]", "anon_inode:[eventfd]")
@@ -98,20 +96,22 @@ def back_off_when_refused(consumer: Any) -> None:
     from celery.worker import state
     from celery.worker.consumer.consumer import logger as consumer_logger
 
-    restart = consumer.blueprint.restart
-    restarted_at, brief_in_a_row = -math.inf, 0
-    last_error = ""
+    restart, report = consumer.blueprint.restart, consumer.on_connection_error_after_connected
+    restarted_at, brief_in_a_row, last_cause = -math.inf, 0, ""
 
-    def is_news(record: logging.LogRecord) -> bool:
-        nonlocal last_error
-        if record.levelno != logging.WARNING or not isinstance(
-            error := sys.exc_info()[1], KubeMQError
-        ):
-            return True
+    def is_not_a_warning(record: logging.LogRecord) -> bool:
+        return record.levelno != logging.WARNING
+
+    def report_if_new(error: Exception) -> None:
+        nonlocal last_cause
         cause = str(error).rpartition(": ")[2]  # What comes before may name a new channel.
-        repeated = cause == last_error and time.monotonic() - restarted_at < _BRIEF
-        last_error = cause
-        return not repeated
+        if cause == last_cause and time.monotonic() - restarted_at < _BRIEF:
+            consumer_logger.addFilter(is_not_a_warning)
+        last_cause = cause
+        try:
+            report(error)
+        finally:
+            consumer_logger.removeFilter(is_not_a_warning)
 
     def restart_and_pause(*args: Any, **kwargs: Any) -> None:
         nonlocal restarted_at, brief_in_a_row
@@ -126,7 +126,7 @@ def back_off_when_refused(consumer: Any) -> None:
         restarted_at = time.monotonic()
 
     consumer.blueprint.restart = restart_and_pause
-    consumer_logger.addFilter(is_news)
+    consumer.on_connection_error_after_connected = report_if_new
 
 
 def ignore_malformed_gossip(consumer: Any) -> None:
