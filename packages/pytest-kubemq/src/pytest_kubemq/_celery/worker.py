@@ -11,13 +11,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-import pytest
 from celery import signals
 from celery.contrib.testing import worker as testing
 from celery.result import allow_join_result
 from celery.utils.nodenames import anon_nodename
 from celery.worker import state
-from celery.worker.consumer.consumer import logger as consumer_logger
 from kombu.asynchronous import set_event_loop
 
 from .app import running, transport_option
@@ -36,9 +34,6 @@ def running_worker(app: Any) -> Iterator[Any]:
         # A test may have replaced the app's fixture with one of its own.
         timeline, is_own = running.get(app) or (stack.enter_context(Timeline().listening()), False)
         stack.enter_context(expiring_by(timeline, app))
-        # The transport adds a filter for each worker, which would keep them all alive.
-        patch = stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setattr(consumer_logger, "filters", consumer_logger.filters[:])
         # A worker forbids get() in the whole process.
         stack.enter_context(allow_join_result())
         # This sets the root logger's level for good, so give it the one that is there.
