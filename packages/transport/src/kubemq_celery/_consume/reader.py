@@ -27,6 +27,8 @@ _GATHER = 0.005
 #: Consumers that settled everything within this time are offered the next page as it is. Moving
 #: it and passing the turn on would take about as long.
 _QUICK = 0.015
+#: The same while no other consumer wants the turn. Tasks that store a result need this much.
+_QUICK_ALONE = 0.06
 #: How long other queues and lower priorities wait for a turn that was asked for on a backlog.
 _AWAIT_TURN = 0.05
 
@@ -156,8 +158,11 @@ class Reader:
             self._stop_awaiting(source)
             if source.token and not self._is_outranked(source):
                 self._take(source)
-            source.pass_turn()
-            self._line.append(source) if source.backlog else source.ask()
+            if source.token and not source.token.waiting and time.monotonic() < source.keep_until:
+                source.linger()
+            else:
+                source.pass_turn()
+                self._line.append(source) if source.backlog else source.ask()
 
     def _ask_for_next(self) -> float | None:
         """Ask for the turn of the next channel in backlog, or return how long to wait."""
@@ -198,14 +203,16 @@ class Reader:
         if not (token and (room := deliveries.room(acks))):
             return
         journal = self._intake.journal(source.queue) if acks else None
-        quick = deliveries.slowest() < _QUICK
+        # Our own other queues would wait for a slow offer, just as other consumers would.
+        keep_until = 0.0 if self._line or self._awaited else source.keep_until
+        quick = deliveries.slowest() < _patience(keep_until)
         known, token.waiting = token.waiting, 0
         count = min(known, self._queues.settings.max_batch_size if quick else room)
         try:
             with self._pager.take(source.channel, count, token.size) as page:
                 if quick:
                     with self._intake.offer(source.queue, page, journal):
-                        self._wait_for_offer()
+                        self._wait_for_offer(keep_until)
                 else:
                     self._intake.admit(source.queue, page, journal)
         except TimedOut:
@@ -213,10 +220,14 @@ class Reader:
         if len(page.messages) == page.asked:
             token.waiting, token.size = known - page.asked + page.left, largest(page.messages)
 
-    def _wait_for_offer(self) -> None:
+    def _wait_for_offer(self, keep_until: float) -> None:
         """Wait while consumers get through an offer quickly, and nothing else needs the thread."""
         while not (self._mail or self._thread.stopping):
             since = self._deliveries.offer_stuck_since()
-            if since is None or (left := since + _QUICK - time.monotonic()) <= 0:
+            if since is None or (left := since + _patience(keep_until) - time.monotonic()) <= 0:
                 return
             self._thread.wait(left)
+
+
+def _patience(keep_until: float) -> float:
+    return _QUICK_ALONE if time.monotonic() < keep_until else _QUICK

@@ -10,6 +10,8 @@
 While messages keep coming, only the holder of the turn looks at the channel. Once they stop, each
 consumer watches it with a peek, which needs no turn and costs a call every few seconds. Nobody
 waits with a Get: Gets share 200 clients inside the server, so that would hold up other queues.
+
+A consumer whose token keeps coming straight back is *alone*, and may linger again without passing.
 """
 
 import enum
@@ -29,6 +31,10 @@ from .._store.turn import LONGEST_TURN, Token, Turn
 
 #: A peek that is open when the server is killed can hold a message back for this long, plus 1 s.
 _WATCH = 5
+#: After this many turns in a row, nobody else is taken to want one.
+_ALONE_AFTER = 8
+#: Seconds for which a consumer that is alone keeps a turn, and so for which a newcomer may wait.
+_KEEP = 0.25
 
 
 class Call(enum.Enum):
@@ -63,18 +69,29 @@ class Source:
         self._call: tuple[Call, Pending] | None = None
         #: The sequence numbers of the last two heads that were seen without the turn.
         self._sighted: deque[int] = deque(maxlen=2)
+        #: The last token's sequence number, how many we have had in a row, and when it came.
+        self._last_turn, self._in_a_row, self._turn_began = 0, 0, 0.0
 
     @property
     def waiting(self) -> bool:
         return self._call is not None
 
+    @property
+    def keep_until(self) -> float:
+        """Until when nobody is likely to miss the turn that it holds."""
+        return self._turn_began + _KEEP if self._in_a_row >= _ALONE_AFTER else 0.0
+
     def watch(self) -> None:
+        self._in_a_row = 0
         self.idle_since = self.idle_since or time.monotonic()
         self._call = Call.WATCHING, self._client.watch(self.channel, _WATCH, self._on_done)
 
     def ask(self) -> None:
         self.idle_since = None
         self._call = Call.ASKING, self._turn.ask(self._on_done)
+
+    def linger(self) -> None:
+        self._call = Call.LINGERING, self._client.watch(self.channel, LONGEST_TURN, self._on_done)
 
     def pass_turn(self) -> None:
         if token := self.token:
@@ -118,6 +135,9 @@ class Source:
                 self.backlog = False
                 self.watch()
             return
+        if self.token and (message := call.result()):
+            self._in_a_row = self._in_a_row + 1 if message.sequence == self._last_turn + 1 else 0
+            self._last_turn, self._turn_began = message.sequence, time.monotonic()
         if self.acks is None:
             return
         if not self.token:
@@ -127,10 +147,7 @@ class Source:
             self.token.waiting = max(self.token.waiting, 1)
             self._sighted.clear()
         elif not self.token.waiting:
-            self._call = (
-                Call.LINGERING,
-                self._client.watch(self.channel, LONGEST_TURN, self._on_done),
-            )
+            self.linger()
 
     def _saw(self, head: Message) -> None:
         self.backlog, self.idle_since = True, None
