@@ -7,7 +7,7 @@ from celery.exceptions import TimeoutError
 from celery.result import EagerResult
 
 from kubemq_celery_backend import aget
-from kubemq_celery_backend._notices import listener_for
+from kubemq_celery_backend._listener import listener_for
 
 NEVER_PEEK_AGAIN = {"peek_timeout": 3600}
 

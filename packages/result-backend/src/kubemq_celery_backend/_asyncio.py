@@ -13,7 +13,8 @@ from celery.result import AsyncResult, ResultSet, assert_will_not_block
 from kubemq_celery_common import ConnectionFailed
 
 from ._backend import KubeMQResultBackend
-from ._notices import Notice, listener_for
+from ._listener import listener_for
+from ._notices import Notice
 from ._store import Store, Value
 from ._sweeps import end_sweep
 from ._watchlist import Finished, Watchlist

@@ -1,5 +1,6 @@
 """Celery's result backend interface, on top of the store, notices and chords."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -10,7 +11,7 @@ from celery import maybe_signature, states
 from celery.backends.base import BaseBackend
 from celery.exceptions import ChordError
 from celery.result import GroupResult, ResultSet, allow_join_result, result_from_tuple
-from kombu.exceptions import EncodeError
+from kombu.exceptions import DecodeError, EncodeError
 from kombu.utils.encoding import bytes_to_str, ensure_bytes
 from kombu.utils.functional import retry_over_time
 
@@ -29,7 +30,7 @@ from ._callbacks import Callbacks
 from ._chord_log import Part, Tally
 from ._chords import Chords
 from ._entries import Entry, Kind
-from ._notices import listener_for
+from ._listener import listener_for
 from ._settings import BackendSettings
 from ._store import Store
 from ._sweeps import Sweeps, end_sweep
@@ -109,7 +110,8 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
     ) -> Any:
         meta = self._get_result_meta(result, state, traceback, request)
         try:
-            self._store_meta(task_id, meta)
+            # It is the body of a chord that is waited for, not its members.
+            self._store_meta(task_id, meta, urgent=not getattr(request, "chord", None))
         except ResultNotStored as error:
             if state not in states.EXCEPTION_STATES:
                 raise
@@ -121,7 +123,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
 
     # A time limit that struck halfway would leave the next writer to wait for this one.
     @uninterrupted()
-    def _store_meta(self, task_id: str, meta: Meta) -> None:
+    def _store_meta(self, task_id: str, meta: Meta, *, urgent: bool = True) -> None:
         state, channel = meta["status"], self._settings.task_channel(task_id)
         # As on Celery's other backends, a success outlasts whatever a second delivery reports.
         kind = Kind.FINAL if state == states.SUCCESS else Kind.VALUE
@@ -129,13 +131,14 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         what = f"The {state} state of task {task_id}"
         body = self._encode_within_limit({**meta, "task_id": bytes_to_str(task_id)}, what)
         try:
-            self._write(channel, Entry(kind, body, lifetime), lasting=state in states.READY_STATES)
+            entry = Entry(kind, body, lifetime)
+            self._write(channel, entry, lasting=state in states.READY_STATES, urgent=urgent)
         except Refused as error:
             raise ResultNotStored(f"{what} was not stored. {error}") from error
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
         body = self._read(self._settings.task_channel(task_id))
-        return self.decode_result(body) if body else {"status": states.PENDING, "result": None}
+        return self._decode_state(body) if body else {"status": states.PENDING, "result": None}
 
     def task_result_exists(self, task_id: str) -> bool:
         return bool(self._read(self._settings.task_channel(task_id)))
@@ -225,7 +228,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             raise watchlist.timeout_error()
 
     def _watchlist(self, keys: Iterable[str], **options: Any) -> Watchlist:
-        return Watchlist(keys, self.decode_result, recheck=self._settings.peek_timeout, **options)
+        return Watchlist(keys, self._decode_state, recheck=self._settings.peek_timeout, **options)
 
     # Chords
 
@@ -233,9 +236,13 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         group_id, results = header_result_args
         chord = self._chords.begin(group_id)
         # Celery's lazy list for a generator is left unread, as its members are not yet sent.
-        if type(results) in (list, tuple) and any(isinstance(r, GroupResult) for r in results):
+        if type(results) not in (list, tuple):
+            return
+        if any(isinstance(each, GroupResult) for each in results):
             layout = {"result": self.app.GroupResult(group_id, results).as_tuple()}
             chord.set_layout(ensure_bytes(self.encode(layout)))
+        elif results:
+            chord.expect(len(results))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         self._chords.set_size(group_id, chord_size)
@@ -295,16 +302,27 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
     def _read(self, key: str) -> bytes:
         return self._sweeps.read(key).body
 
-    def _write(self, key: str, entry: Entry, *, lasting: bool) -> None:
+    def _write(self, key: str, entry: Entry, *, lasting: bool, urgent: bool = True) -> None:
         end_sweep()
-        self._persist(lambda: self._store.write(key, entry, lasting=lasting))
+        self._persist(lambda: self._store.write(key, entry, lasting=lasting, urgent=urgent))
 
     def _erase(self, key: str) -> None:
         end_sweep()
         self._persist(lambda: self._store.erase(key))
 
+    def _decode_state(self, body: bytes) -> Meta:
+        with _decoding("a task's state"):
+            meta: Meta = self.decode_result(body)
+            if not isinstance(meta["status"], str) or "result" not in meta:
+                raise ValueError("it lacks a status or a result")
+            # Celery does this later, where a failure would strike whoever is waiting.
+            for child in meta.get("children") or ():
+                result_from_tuple(child, self.app)
+        return meta
+
     def _decode_group(self, body: bytes) -> Any:
-        return result_from_tuple(self.decode(body)["result"], self.app)
+        with _decoding("a group"):
+            return result_from_tuple(self.decode(body)["result"], self.app)
 
     def _encode_within_limit(self, value: object, what: str) -> bytes:
         body: bytes = ensure_bytes(self.encode(value))
@@ -341,6 +359,15 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
                 "server_retention."
             )
         return lifetime
+
+
+@contextlib.contextmanager
+def _decoding(what: str) -> Iterator[None]:
+    """Report a value of the wrong shape as Kombu reports one in the wrong encoding."""
+    try:
+        yield
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise DecodeError(f"What is stored is not {what}: {error!r}") from error
 
 
 def _chord_error(message: str, cause: object) -> ChordError:

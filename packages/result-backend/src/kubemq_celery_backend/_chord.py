@@ -10,6 +10,7 @@ from celery.exceptions import ChordError
 from kubemq_celery_common import Refused
 
 from ._chord_log import Part, Tally, line
+from ._entries import UnreadableEntry
 
 T = TypeVar("T")
 
@@ -39,12 +40,16 @@ class Chord(abc.ABC):
         with self._turn_after(part) as read:
             try:
                 tally = self._persist(read)
-            except (ChordError, Refused) as error:
+            except (ChordError, Refused, UnreadableEntry) as error:
                 fail(ChordError(f"Cannot read the results of the chord's header: {error}"))
                 return
             if tally:
                 fire(tally)
                 self._persist(lambda: self._append(line("fired", upto=tally.upto)))
+
+    @abc.abstractmethod
+    def expect(self, size: int) -> None:
+        """Note that the size will be at least this, before any member is sent."""
 
     @abc.abstractmethod
     def set_size(self, size: int) -> None:

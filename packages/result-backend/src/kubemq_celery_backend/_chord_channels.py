@@ -35,6 +35,9 @@ class ChannelChord(Chord):
         self._counter = name(group_id, "chord-counter")
         self._gate = Lock(store.client, name(group_id, "chord-gate"), _chord.LEASE)
 
+    def expect(self, size: int) -> None:
+        """The gate keeps members from reading the log until the size is set."""
+
     def set_size(self, size: int) -> None:
         self._persist(lambda: self._append(line("size", size=size)))
         while not self._persist(lambda: self._gate.write(Entry(Kind.VALUE, b"%d" % size))):
@@ -78,11 +81,18 @@ class ChannelChord(Chord):
             gate = self._gate.read()
             if gate.kind is Kind.FINAL:
                 # Its holder may have read the log before our line was there.
-                due = gate.expired(time.time())
-            elif not gate.body or number < int(gate.body):
+                due = gate.expired(self._client.now())
+            elif not gate.body or number < _lowest_due(gate.body):
                 return False
             else:
                 due = True
             if due and self._gate.acquire():
                 return True
             time.sleep(_LOCK_PAUSE)
+
+
+def _lowest_due(gate: bytes) -> int:
+    try:
+        return int(gate)
+    except ValueError:
+        return 0  # Whoever then reads the log puts the gate right.

@@ -4,14 +4,37 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import UnionType
 from typing import Any, NamedTuple
 
 from ._entries import Entry, Kind
+
+#: The fields that each kind of line must have.
+_FIELDS: dict[str, dict[str, type | UnionType]] = {
+    "expected": {"size": int},
+    "size": {"size": int},
+    "layout": {},
+    "added": {"token": str},
+    "part": {"task": str, "position": int | None, "page": str},
+    "claim": {"token": str, "run": int, "lease": int | float},
+    "fired": {"upto": int},
+}
+_LONGEST_LEASE = 60
 
 
 def line(what: str, payload: bytes = b"", **fields: object) -> bytes:
     """Make a line of the log: JSON, then the payload."""
     return json.dumps({"entry": what, **fields}).encode() + b"\n" + payload
+
+
+def _fields_of(text: bytes) -> dict[str, Any] | None:
+    """Return None for a line that this version would not write."""
+    try:
+        fields = {"page": "", **json.loads(text)}
+        kinds = _FIELDS[fields["entry"]].items()
+        return fields if all(isinstance(fields[name], kind) for name, kind in kinds) else None
+    except (KeyError, RecursionError, TypeError, ValueError):
+        return None
 
 
 class Part(NamedTuple):
@@ -40,6 +63,7 @@ class Tally:
     #: In the shared layout: the token of the member that may fire.
     claimant: str = ""
     _claim_ends: float = 0.0
+    _expected: int = 0
     _added: set[str] = field(default_factory=set)
     _parts: dict[tuple[str, int | None], Part] = field(default_factory=dict)
 
@@ -49,10 +73,10 @@ class Tally:
         lines: list[tuple[Entry, dict[str, Any], bytes]] = []
         for entry in log:
             tally.upto = entry.sequence
-            if entry.kind is not Kind.MARKER:
-                text, _, payload = entry.body.partition(b"\n")
-                lines.append((entry, json.loads(text), payload))
-        ends = (fields["upto"] for _, fields, _ in lines if fields["entry"] == "fired")
+            text, _, payload = entry.body.partition(b"\n")
+            if entry.kind is not Kind.MARKER and (fields := _fields_of(text)):
+                lines.append((entry, fields, payload))
+        ends = (min(f["upto"], each.sequence) for each, f, _ in lines if f["entry"] == "fired")
         tally.run = max(ends, default=0)
         for entry, fields, payload in lines:
             if entry.sequence > tally.run:
@@ -61,6 +85,8 @@ class Tally:
 
     def _count(self, fields: dict[str, Any], payload: bytes, timestamp: float) -> None:
         match fields["entry"]:
+            case "expected":
+                self._expected = fields["size"]
             case "size":
                 self.size = fields["size"]
             case "layout":
@@ -69,11 +95,12 @@ class Tally:
                 self._added.add(fields["token"])
             case "part":
                 # A member that is delivered twice counts once, with its first result.
-                part = Part(fields["task"], fields["position"], payload, fields.get("page", ""))
+                part = Part(fields["task"], fields["position"], payload, fields["page"])
                 self._parts.setdefault(part[:2], part)
             case "claim" if fields["run"] == self.run:
                 if fields["token"] == self.claimant or timestamp >= self._claim_ends:
-                    self.claimant, self._claim_ends = fields["token"], timestamp + fields["lease"]
+                    lease = min(max(0, fields["lease"]), _LONGEST_LEASE)
+                    self.claimant, self._claim_ends = fields["token"], timestamp + lease
 
     def put(self, part: Part) -> None:
         self._parts[part[:2]] = part
@@ -81,7 +108,9 @@ class Tally:
     @property
     def missing(self) -> int:
         """How many members have yet to report, at least."""
-        return 1 if self.size is None else max(0, self.size + len(self._added) - len(self._parts))
+        if self.size is None:
+            return max(1, self._expected - len(self._parts))
+        return max(0, self.size + len(self._added) - len(self._parts))
 
     @property
     def parts(self) -> list[Part]:

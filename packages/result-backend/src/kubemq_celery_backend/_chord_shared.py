@@ -1,7 +1,7 @@
 """A chord in the shared layout, which takes no channel of its own. It has two keys:
 
 - The *log*. A member that finds it complete adds a claim to it, and the first claim fires.
-- The *gate* is a short log that says that the chord is kept here, and then gives its size.
+- The *gate* is a short log that says that the chord is kept here, and then that it has a size.
 
 The log cannot be complete before its shard has had as many writes as members were missing. A
 survey shows that, so each process reads the log only a few times.
@@ -11,6 +11,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from celery.exceptions import ChordError
 
@@ -25,13 +26,23 @@ from ._store import Store
 from ._survey import Survey
 
 _OPENED = b"opened"
+#: Seconds for which a count of missing members is relied on. It is wrong only if the server has
+#: dropped the shard's inbox since, which it does after a minute at the least.
+_TRUSTED = 30.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
-class SharedChord(Chord):
-    """`due` remembers, for a line of a gate, the count of writes to wait for."""
+class Due(NamedTuple):
+    """The count of writes to its shard before which a log cannot be complete."""
 
-    def __init__(self, store: Store, group_id: str, persist: Persist, due: Cache[int]) -> None:
+    written: int
+    until: float
+
+
+class SharedChord(Chord):
+    """`due` is what this process remembers of its chords."""
+
+    def __init__(self, store: Store, group_id: str, persist: Persist, due: Cache[Due]) -> None:
         super().__init__(persist)
         self._shards, self._surveyor, self._due = store.shards, store.surveyor, due
         self._log = store.settings.group_channel(group_id, "chord-log")
@@ -46,12 +57,18 @@ class SharedChord(Chord):
         survey = self._surveyor.survey()
         return bool(survey and self._lines(self._gate, survey))
 
+    def expect(self, size: int) -> None:
+        self._give_size(line("expected", size=size))
+
     def set_size(self, size: int) -> None:
-        self._persist(lambda: self._append(line("size", size=size)))
-        self._persist(lambda: self._append_to(self._gate, b"sized"))
+        self._give_size(line("size", size=size))
 
     def add_member(self) -> None:
         self._persist(lambda: self._append(line("added", token=self._token)))
+
+    def _give_size(self, text: bytes) -> None:
+        self._persist(lambda: self._append(text))
+        self._persist(lambda: self._append_to(self._gate, b"sized"))
 
     def _append(self, text: bytes) -> None:
         self._append_to(self._log, text)
@@ -80,14 +97,16 @@ class SharedChord(Chord):
 
     def _is_complete(self) -> bool:
         survey = self._surveyor.require()
+        written, name = self._shards.written(self._log, survey), (self._log, survey.server_started)
+        if (due := self._due.get(name)) and written < due.written and survey.began < due.until:
+            return False
         gate = self._lines(self._gate, survey)
         if not any(each.body == _OPENED for each in gate):
             raise ChordError(GONE)
-        written = self._shards.written(self._log, survey)
-        if gate[-1].body == _OPENED or written < (self._due.get(gate[-1].id) or 0):
+        if gate[-1].body == _OPENED:
             return False
         missing = self._tally(survey, written).missing
-        self._due.put(gate[-1].id, written + missing)
+        self._due.put(name, Due(written + missing, survey.began + _TRUSTED))
         return not missing
 
     def _win(self) -> Tally | None:

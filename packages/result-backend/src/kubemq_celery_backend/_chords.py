@@ -3,7 +3,7 @@
 from ._cache import Cache
 from ._chord import Chord, Persist
 from ._chord_channels import ChannelChord
-from ._chord_shared import SharedChord
+from ._chord_shared import Due, SharedChord
 from ._store import Store
 
 _MOST_REMEMBERED = 256
@@ -13,7 +13,7 @@ class Chords:
     def __init__(self, store: Store, persist: Persist) -> None:
         self._store, self._persist = store, persist
         self._is_shared: Cache[bool] = Cache(_MOST_REMEMBERED)
-        self._due: Cache[int] = Cache(_MOST_REMEMBERED)
+        self._due: Cache[Due] = Cache(_MOST_REMEMBERED)
 
     def begin(self, group_id: str) -> Chord:
         if self._store.shared:

@@ -2,18 +2,27 @@
 
 import enum
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from kubemq_celery_common import KubeMQError
+from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
+
+T = TypeVar("T")
 
 #: The versions of what is stored on a channel for one task or group, and on shared channels.
 PER_TASK_FORMAT, SHARED_FORMAT = 1, 2
+_FORMAT_DIGITS = 3
 
 
 class UnreadableEntry(KubeMQError):
     """A channel holds something that this version cannot read."""
+
+
+class ForeignMessage(UnreadableEntry):
+    """No version wrote it."""
 
 
 class Kind(str, enum.Enum):
@@ -54,7 +63,7 @@ class Entry:
         try:
             kind, lifetime = Kind(message.metadata), float(tags.get("lifetime", 0))
         except ValueError:
-            raise _foreign(message) from None
+            raise foreign(message) from None
         return cls(
             kind,
             message.body,
@@ -66,6 +75,15 @@ class Entry:
             tags.get("page", ""),
             "renews" in tags,
         )
+
+    @classmethod
+    def or_marker(cls, message: Message) -> "Entry":
+        """Where many tasks depend on a channel, a foreign message only keeps its place."""
+        try:
+            return cls.from_message(message)
+        except ForeignMessage as error:
+            _pass_over(error)
+            return cls(Kind.MARKER, b"", 0, message.id, message.sequence, message.timestamp)
 
     def to_message(self, channel: str) -> Message:
         tags = {"format": str(SHARED_FORMAT if self.key else PER_TASK_FORMAT)}
@@ -92,8 +110,8 @@ class Entry:
 
 def check_format(message: Message) -> None:
     version = message.tags.get("format", "")
-    if not version.isdecimal():
-        raise _foreign(message)
+    if not version.isdecimal() or len(version) > _FORMAT_DIGITS:
+        raise foreign(message)
     if int(version) > SHARED_FORMAT:
         raise UnreadableEntry(
             f"{message.channel!r} holds a record of format {version}, but this version of "
@@ -101,11 +119,26 @@ def check_format(message: Message) -> None:
         )
 
 
-def _foreign(message: Message) -> UnreadableEntry:
-    return UnreadableEntry(
+def foreign(message: Message) -> ForeignMessage:
+    return ForeignMessage(
         f"{message.channel!r} holds a message that kubemq-celery-backend did not write. "
         "Give each kind of backend its own result_channel_prefix."
     )
+
+
+def by_id(messages: Iterable[Message], parse: Callable[[Message], T]) -> dict[str, T]:
+    """Parse each message, and leave out foreign ones."""
+    parsed = {}
+    for message in messages:
+        try:
+            parsed[message.id] = parse(message)
+        except ForeignMessage as error:
+            _pass_over(error)
+    return parsed
+
+
+def _pass_over(error: ForeignMessage) -> None:
+    warn_once(f"{error} The message is ignored.")
 
 
 def succession(entries: Iterable[Entry]) -> list[Entry]:

@@ -23,7 +23,7 @@ class Lock:
         self._token = secrets.token_hex(8).encode()
 
     def read(self) -> Entry:
-        return ValueChannel(self._client, self._channel).read()
+        return self._handle().read()
 
     def acquire(self) -> bool:
         """Take the lock or renew it, and tell whether that worked."""
@@ -33,7 +33,10 @@ class Lock:
         self.write(Entry(Kind.RESET, note))
 
     def write(self, entry: Entry) -> bool:
-        return ValueChannel(self._client, self._channel).write(entry)
+        return self._handle().write(entry)
+
+    def _handle(self) -> ValueChannel:
+        return ValueChannel(self._client, self._channel, parse=Entry.or_marker)
 
 
 @contextlib.contextmanager

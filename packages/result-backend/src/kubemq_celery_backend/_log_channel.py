@@ -57,7 +57,7 @@ class LogChannel:
             held.append(stream.get(self._channel, count, _READ_WAIT))
             if not held[-1].messages:
                 raise ChordError(GONE)
-            for entry in map(Entry.from_message, held[-1].messages):
+            for entry in map(Entry.or_marker, held[-1].messages):
                 seen[entry.sequence] = entry
                 last = entry.sequence if entry.id == end.id else last
             count = 1
@@ -83,7 +83,7 @@ class LogChannel:
                 continue
             left -= len(messages)
             for message in messages:
-                entry = replace(Entry.from_message(message), sequence=int(message.tags["place"]))
+                entry = replace(Entry.or_marker(message), sequence=_first_place(message))
                 seen[entry.sequence] = entry
                 last = entry.sequence if entry.id == end.id else last
         return [seen[sequence] for sequence in sorted(seen) if sequence <= last]
@@ -95,8 +95,15 @@ class LogChannel:
             if not page.messages:
                 raise ChordError(GONE)
             for message in page.messages:
-                message.tags.setdefault("place", str(message.sequence))
+                message.tags["place"] = str(_first_place(message))
                 self._client.send(message)
             stream.ack(page)
             stream.confirm(page)
         return page.messages
+
+
+def _first_place(message: Message) -> int:
+    try:
+        return int(message.tags["place"])
+    except (KeyError, ValueError):
+        return message.sequence

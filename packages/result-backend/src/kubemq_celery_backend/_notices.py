@@ -1,36 +1,16 @@
-"""Events that tell waiters of a new state.
+"""Events that tell waiters of a new state, or of several. No I/O."""
 
-A process has one subscription, however many threads wait for however many tasks. Its thread
-only hands notices on. Notices may be lost: waiters must also read for themselves.
-"""
-
-import logging
-import os
-import threading
-import time
-from collections import OrderedDict
-from collections.abc import Callable, Collection
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kubemq_celery_common import ConnectionFailed, KubeMQError
-from kubemq_celery_common.client import Client
-from kubemq_celery_common.events import Subscription
 from kubemq_celery_common.messages import Message
-from kubemq_celery_common.settings import Settings
 
 from ._entries import PER_TASK_FORMAT, SHARED_FORMAT, Entry
-
-logger = logging.getLogger(__package__)
+from ._rows import join_rows, split_rows
 
 #: Every waiting process gets every notice, so larger states are left for their waiters to read.
-_LARGEST_BODY = 16 * 2**10
-#: Seconds that a subscription is kept for the next waiter.
-_LINGER = 10.0
-#: How many of the tasks that it sent last a process keeps notices for.
-_MOST_EXPECTED = 1000
-#: The tag that holds the version, in each format.
-_VERSION_TAGS = {str(PER_TASK_FORMAT): "sequence", str(SHARED_FORMAT): "id"}
+LARGEST_BODY = 16 * 2**10
+_MOST_IN_EVENT = 32
 
 
 class Notice(NamedTuple):
@@ -38,8 +18,8 @@ class Notice(NamedTuple):
     version: str
     #: Empty if the state has to be read.
     body: bytes
-    #: A writer in the shared layout does not know whether an earlier success stands.
-    shared: bool
+    #: Whether its writer saw it take effect. If not, an earlier success may stand.
+    checked: bool
 
 
 def version_of(entry: Entry) -> str:
@@ -47,107 +27,32 @@ def version_of(entry: Entry) -> str:
     return entry.id if entry.key else str(entry.sequence)
 
 
-def announce(client: Client, subject: str, notice: Notice) -> None:
-    body = notice.body if len(notice.body) <= _LARGEST_BODY else b""
-    stored_as = str(SHARED_FORMAT if notice.shared else PER_TASK_FORMAT)
-    tags = {"format": stored_as, _VERSION_TAGS[stored_as]: notice.version}
+def lone_event(subject: str, notice: Notice) -> Message:
+    if notice.checked:  # Version 0.1 knows only this form.
+        tags = {"format": str(PER_TASK_FORMAT), "sequence": notice.version}
+    else:
+        tags = {"format": str(SHARED_FORMAT), "id": notice.version}
+    return Message(subject, notice.body, tags, notice.key)
+
+
+def events_of(subject: str, unchecked: Sequence[Notice]) -> Iterator[Message]:
+    for start in range(0, len(unchecked), _MOST_IN_EVENT):
+        some = unchecked[start : start + _MOST_IN_EVENT]
+        body = join_rows([([each.key, each.version], each.body) for each in some])
+        yield Message(subject, body, {"format": str(SHARED_FORMAT)})
+
+
+def notices_in(event: Message) -> list[Notice]:
+    """Return none for an event that this version cannot read."""
+    tags = event.tags
+    if tags.get("format") == str(PER_TASK_FORMAT) and "sequence" in tags:
+        return [Notice(event.metadata, tags["sequence"], event.body, checked=True)]
+    if tags.get("format") != str(SHARED_FORMAT):
+        return []
+    if "id" in tags:
+        return [Notice(event.metadata, tags["id"], event.body, checked=False)]
     try:
-        client.publish(Message(subject, body, tags, notice.key))
-    except KubeMQError as error:
-        logger.warning("%r is stored, but its waiters will hear late: %s", notice.key, error)
-
-
-#: Takes a notice without blocking. None means that some may have been missed.
-Hearer = Callable[[Notice | None], None]
-
-
-class Listener:
-    def __init__(self, client: Client, subject: str) -> None:
-        self._client, self._subject = client, subject
-        self._lock = threading.Lock()  # guards the fields below
-        self._hearers: dict[Hearer, Collection[str]] = {}
-        self._subscription: Future[Subscription] | None = None
-        #: The latest notice, if any, of each task that was sent during this subscription.
-        self._expected: OrderedDict[str, Notice | None] = OrderedDict()
-        self._last_wanted = 0.0
-
-    @property
-    def active(self) -> bool:
-        attempt = self._subscription
-        return bool(attempt and attempt.done() and not _failed(attempt))
-
-    def connect(self) -> None:
-        """Return once every new notice is heard."""
-        with self._lock:
-            attempt = self._subscription
-            if mine := attempt is None or _failed(attempt):
-                attempt = self._subscription = Future()
-                self._expected.clear()
-        assert attempt
-        if mine:
-            try:
-                attempt.set_result(self._client.subscribe(self._subject, self._hear, self._fail))
-            except BaseException as error:
-                # It may be meant for this thread alone, as a KeyboardInterrupt is.
-                attempt.set_exception(ConnectionFailed(f"Could not subscribe: {error!r}"))
-                raise
-        attempt.result()
-
-    def expect(self, key: str) -> None:
-        """Note a task that is about to be sent, so that waiting for it needs no read."""
-        with self._lock:
-            if self.active:
-                self._expected[key] = None
-                if len(self._expected) > _MOST_EXPECTED:
-                    self._expected.popitem(last=False)
-
-    def join(self, hearer: Hearer, keys: Collection[str]) -> list[str]:
-        """Pass on notices from now on, and return the keys that may have had earlier ones."""
-        with self._lock:
-            self._hearers[hearer] = keys
-            expected = self._expected if self.active else {}
-            unknown = [key for key in keys if key not in expected]
-            for key in keys:
-                if notice := expected.pop(key, None):
-                    hearer(notice)
-        return unknown
-
-    def leave(self, hearer: Hearer) -> None:
-        with self._lock:
-            self._hearers.pop(hearer, None)
-            self._last_wanted = time.monotonic()
-
-    def _hear(self, event: Message) -> None:
-        stored_as, key = event.tags.get("format", ""), event.metadata
-        if stored_as not in _VERSION_TAGS:
-            return
-        version = event.tags[_VERSION_TAGS[stored_as]]
-        notice = Notice(key, version, event.body, stored_as == str(SHARED_FORMAT))
-        with self._lock:
-            if key in self._expected:
-                self._expected[key] = notice
-            for hearer, keys in self._hearers.items():
-                if key in keys:
-                    hearer(notice)
-            unwanted = None
-            if not self._hearers and self.active and time.monotonic() > self._last_wanted + _LINGER:
-                unwanted, self._subscription = self._subscription, None
-        if unwanted:
-            unwanted.result().close()
-
-    def _fail(self, error: KubeMQError) -> None:
-        with self._lock:
-            for hearer in self._hearers:
-                hearer(None)
-
-
-def _failed(attempt: Future[Subscription]) -> bool:
-    return attempt.done() and bool(attempt.exception() or attempt.result().error)
-
-
-_listeners: dict[tuple[int, Settings, str], Listener] = {}
-
-
-def listener_for(client: Client, subject: str) -> Listener:
-    key = (os.getpid(), client.settings, subject)
-    return _listeners.get(key) or _listeners.setdefault(key, Listener(client, subject))
+        rows = split_rows(event.body, (str, str))
+    except ValueError:
+        return []
+    return [Notice(key, version, body, checked=False) for (key, version), body in rows]

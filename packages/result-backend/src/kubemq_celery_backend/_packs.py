@@ -1,22 +1,26 @@
 """Many entries of a shard in one message. No I/O.
 
 The message's body is the fingerprints of the entries' keys, then the contents unless they are on
-a page. The contents are compressed: a line of JSON with a row for each entry, then their bodies.
+a page. The contents are a row for each entry, compressed.
 """
 
 import hashlib
 import itertools
-import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kubemq_celery_common.messages import Message
 
-from ._entries import SHARED_FORMAT, Entry, Kind, check_format
+from ._entries import SHARED_FORMAT, Entry, Kind, check_format, foreign
+from ._rows import join_rows, split_rows
 
 #: This decides where stored results are found, so it must never change.
 SHARDS = 16
+#: The fields of a row: kind, lifetime, ID, sequence, timestamp, key and page.
+_ROW = (str, int | float, str, int, float, str, str)
+#: No pack is larger once unpacked, as its entries came in one reply.
+_LARGEST_CONTENTS = 128 * 2**20
 
 ByKey = dict[str, list[Entry]]
 
@@ -45,11 +49,12 @@ class Pack(NamedTuple):
     def of(cls, run: Sequence[Entry]) -> "Pack":
         latest = {each.key: each for each in run}
         kept = [each for each in run if each.kind is not Kind.VALUE or latest[each.key] is each]
-        rows = [
-            [e.kind.value, len(e.body), e.lifetime, e.id, e.sequence, e.timestamp, e.key, e.page]
-            for e in kept
-        ]
-        contents = b"".join([json.dumps(rows).encode(), b"\n", *(each.body for each in kept)])
+        contents = join_rows(
+            [
+                ([e.kind.value, e.lifetime, e.id, e.sequence, e.timestamp, e.key, e.page], e.body)
+                for e in kept
+            ]
+        )
         fingerprints = b"".join(place_of(key).fingerprint for key in latest)
         return cls(run[0].sequence, run[-1].sequence, fingerprints, zlib.compress(contents))
 
@@ -57,7 +62,10 @@ class Pack(NamedTuple):
     def from_message(cls, message: Message) -> "Pack":
         check_format(message)
         tags, body = message.tags, message.body
-        first, last, split = (int(tags[name]) for name in ("first", "last", "split"))
+        try:
+            first, last, split = (int(tags[name]) for name in ("first", "last", "split"))
+        except (KeyError, ValueError):
+            raise foreign(message) from None
         return cls(first, last, body[:split], body[split:], tags.get("page", ""), message.id)
 
     def to_message(self, channel: str) -> Message:
@@ -71,12 +79,13 @@ class Pack(NamedTuple):
         return Message(channel, self.fingerprints + self.contents, tags, "pack")
 
 
-def unpack(contents: bytes) -> Iterator[Entry]:
-    line, _, bodies = zlib.decompress(contents).partition(b"\n")
-    start = 0
-    for kind, size, *rest in json.loads(line):
-        yield Entry(Kind(kind), bodies[start : start + size], *rest)
-        start += size
+def unpack(contents: bytes) -> list[Entry]:
+    """Raise ValueError if the contents are not a pack's."""
+    try:
+        rows = split_rows(zlib.decompressobj().decompress(contents, _LARGEST_CONTENTS), _ROW)
+        return [Entry(Kind(kind), body, float(life), *rest) for (kind, life, *rest), body in rows]
+    except (OverflowError, zlib.error) as error:
+        raise ValueError(str(error)) from None
 
 
 def by_key(entries: Iterable[Entry]) -> ByKey:

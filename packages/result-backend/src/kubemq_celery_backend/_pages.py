@@ -13,7 +13,7 @@ from functools import partial
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
-from ._entries import SHARED_FORMAT, check_format
+from ._entries import SHARED_FORMAT, by_id, check_format
 from ._settings import BackendSettings
 from ._survey import Survey, Surveyor, Unsettled
 
@@ -66,6 +66,9 @@ class Pages:
 
 
 def _by_name(messages: list[Message]) -> dict[str, bytes]:
-    for message in messages:
-        check_format(message)
-    return {message.id: message.body for message in messages}
+    return by_id(messages, _body_of)
+
+
+def _body_of(message: Message) -> bytes:
+    check_format(message)
+    return message.body

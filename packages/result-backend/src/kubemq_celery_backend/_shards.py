@@ -10,7 +10,6 @@ or in a pack. A reader checks that, so it never mistakes a hidden entry for an a
 
 import logging
 import random
-import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
 from ._cache import Cache
-from ._entries import Entry, Kind
+from ._entries import Entry, Kind, by_id
 from ._lock import Lock
 from ._packs import SHARDS, ByKey, Pack, by_key, first_gap, place_of, runs, unpack
 from ._pages import INLINE_BYTES, Pages
@@ -119,7 +118,7 @@ class Shards:
         return self._outlines.put(volume, (survey.version_of(volume), packs), weight + 1)[1]
 
     def _open(self, volume: str, pack: Pack, survey: Survey) -> ByKey:
-        if known := self._unpacked.get(pack.id):
+        if (known := self._unpacked.get(pack.id)) is not None:
             return known
         if pack.page:
             contents = self.pages.get(pack.page, survey)
@@ -127,9 +126,13 @@ class Shards:
             contents = (
                 self._surveyor.view(volume, survey, _parse_volume).get(pack.id, pack).contents
             )
-        entries = list(unpack(contents)) if contents else []
+        try:
+            entries = unpack(contents) if contents else []
+        except ValueError as error:
+            logger.error("Ignoring a pack on %r that cannot be read: %s", volume, error)
+            entries = []
         weight = sum(len(each.body) + OVERHEAD_BYTES for each in entries)
-        return self._unpacked.put(pack.id, by_key(entries), weight)
+        return self._unpacked.put(pack.id, by_key(entries), weight + 1)
 
     def _doubt(self, shard: int, gap: Pack, survey: Survey) -> None:
         """Entries are missing. They have just been packed, unless they stay missing."""
@@ -145,7 +148,7 @@ class Shards:
         """Pack the oldest entries of an inbox, and tell whether that removed any."""
         lock = Lock(self._client, self._settings.shared_channel("packing"), _PACKING_LEASE)
         held = lock.read()
-        if (held.kind is Kind.FINAL and not held.expired(time.time())) or not lock.acquire():
+        if (held.kind is Kind.FINAL and not held.expired(self._client.now())) or not lock.acquire():
             return False
         inbox = self._inboxes[shard]
         messages = self._surveyor.settle(
@@ -166,7 +169,7 @@ class Shards:
         return bool(removed)
 
     def _copy(self, shard: int, messages: list[Message]) -> None:
-        for run in runs(map(Entry.from_message, messages)):
+        for run in runs(map(Entry.or_marker, messages)):
             pack = Pack.of(run)
             if len(pack.contents) > INLINE_BYTES:
                 pack = pack._replace(contents=b"", page=self.pages.put(pack.contents))
@@ -183,12 +186,12 @@ class Shards:
 
 
 def _parse_inbox(messages: list[Message]) -> tuple[ByKey, list[tuple[int, int]]]:
-    entries = list(map(Entry.from_message, messages))
+    entries = list(map(Entry.or_marker, messages))
     return by_key(entries), [(run[0].sequence, run[-1].sequence) for run in runs(entries)]
 
 
 def _parse_volume(messages: list[Message]) -> dict[str, Pack]:
-    return {each.id: Pack.from_message(each) for each in messages}
+    return by_id(messages, Pack.from_message)
 
 
 def _in_order(entries: Iterable[Entry]) -> list[Entry]:

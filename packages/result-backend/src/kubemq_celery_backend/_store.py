@@ -11,8 +11,9 @@ from typing import NamedTuple
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
 
+from ._announcer import Announcer, announcer_for
 from ._entries import Entry, Kind, succession
-from ._notices import Notice, announce, version_of
+from ._notices import Notice, version_of
 from ._packs import place_of
 from ._settings import PER_TASK, SHARED, BackendSettings
 from ._shards import Shards
@@ -43,14 +44,26 @@ class Store:
         self._notice_channel = settings.notice_channel
         self._warned = False
 
-    def write(self, key: str, entry: Entry, *, lasting: bool) -> None:
-        """Store an entry. It is `lasting` if no later one is likely to make up for its loss."""
+    def write(self, key: str, entry: Entry, *, lasting: bool, urgent: bool) -> None:
+        """Store an entry. It is `lasting` if no later one is likely to make up for its loss.
+
+        Unless it is `urgent`, waiters may be told a moment later.
+        """
+        began, notice = time.monotonic(), Notice(key, entry.id, entry.body, checked=False)
+        final = entry.kind is Kind.FINAL
         if self.shared:
             self.shards.append(key, entry)
-            self._announce(Notice(key, entry.id, entry.body, shared=True))
+            if final:
+                self._announcer.tell_success(notice, began, urgent=urgent)
+            else:
+                self._announcer.tell(notice)
             self.shards.tidy(key)
         else:
-            self._write_own_channel(key, entry, lasting)
+            channel = self._own_channel(key, entry, lasting)
+            channel.append(entry, repeatable=final)
+            if final:  # Readers find a success before it reaches the head.
+                self._announcer.tell_success(notice, began, urgent=urgent)
+            channel.bring_to_head(entry)
             self.warn_if_crowded()
 
     def erase(self, key: str) -> None:
@@ -68,7 +81,7 @@ class Store:
         survey = self.surveyor.latest
         if survey and survey.began > time.monotonic() - _STILL_THERE and survey.census[key].waiting:
             head = ValueChannel(self.client, key).glance()
-            if head and _stands(head):
+            if head and self._stands(head):
                 return Value(version_of(head), head.body)
         return None
 
@@ -77,10 +90,12 @@ class Store:
         heads: dict[int, dict[str, Entry | None]] = {}
         for key in keys:
             head = self._head(key, survey)
-            if survey and not (head and _stands(head)):
+            if survey and not (head and self._stands(head)):
                 heads.setdefault(place_of(key).shard, {})[key] = head
+            elif head and self._live(head):
+                yield key, Value(version_of(head), head.body)
             else:
-                yield key, Value(version_of(head), head.body) if head and _live(head) else Value()
+                yield key, Value()
         failure = None
         for same_shard in heads.values():
             assert survey
@@ -111,7 +126,7 @@ class Store:
                 place = sum(each.timestamp <= head.timestamp for each in entries)
                 entries.insert(place, head)
             line = succession(entries)
-            if line and _live(line[-1]):
+            if line and self._live(line[-1]):
                 current[key] = line[-1]
             else:
                 yield key, Value()
@@ -123,25 +138,25 @@ class Store:
         channel = ValueChannel(self.client, key)
         return channel.inspect(survey.census[key]) if survey else channel.read()
 
-    def _write_own_channel(self, key: str, entry: Entry, lasting: bool) -> None:
+    def _own_channel(self, key: str, entry: Entry, lasting: bool) -> ValueChannel:
         def tell_waiters(current: Entry) -> None:
-            self._announce(Notice(key, version_of(current), current.body, shared=False))
+            # A waiter of version 0.1 needs this form, but has put a marker on the channel first.
+            if (current.id, current.kind, current.sequence) != (entry.id, Kind.FINAL, 1):
+                self._announcer.tell(Notice(key, version_of(current), current.body, checked=True))
 
         def keep_copy(overtakes: bool) -> None:
             if (lasting or overtakes) and self.surveyor.survey(since=0):
                 self.shards.append(key, entry)
                 self.shards.tidy(key)
 
-        channel = ValueChannel(self.client, key, tell_waiters, keep_copy)
-        channel.write(entry, repeatable=entry.kind is Kind.FINAL)
+        return ValueChannel(self.client, key, tell_waiters, keep_copy)
 
-    def _announce(self, notice: Notice) -> None:
-        announce(self.client, self._notice_channel, notice)
+    @property
+    def _announcer(self) -> Announcer:
+        return announcer_for(self.client, self._notice_channel)
 
+    def _live(self, entry: Entry) -> bool:
+        return not (entry.empty or entry.expired(self.client.now()))
 
-def _live(entry: Entry) -> bool:
-    return not (entry.empty or entry.expired(time.time()))
-
-
-def _stands(entry: Entry) -> bool:
-    return entry.kind is Kind.FINAL and _live(entry)
+    def _stands(self, entry: Entry) -> bool:
+        return entry.kind is Kind.FINAL and self._live(entry)

@@ -9,6 +9,8 @@ Asked for more than there are, it waits a second. From that:
   waits until its predecessor is at the head. One that waits too long does the other's work.
 - Whoever may be asking for more than there is appends a marker, which ends the wait. A marker
   at the head means that there is no value.
+- A final entry counts from when it is appended. A reader that is told of more entries than the
+  head looks for one among them.
 
 A writer that was taken for dead may yet go on, and remove a newer entry. It puts that back, but
 readers see the gap, and it may die first. So the caller is told when to keep a copy elsewhere.
@@ -21,6 +23,7 @@ from dataclasses import replace
 from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.census import Holding
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
 
 from ._entries import Entry, Kind, succession
 from ._survey import FIRST_PATIENCE
@@ -45,7 +48,7 @@ class ValueChannel:
 
     `on_change` gets each entry that this object finds or makes current while it writes.
     `on_risk` is called before a write that a stalled writer could undo, and is told whether this
-    writer is the one to overtake it.
+    writer is the one to overtake it. `parse` reads each message.
     """
 
     def __init__(
@@ -54,16 +57,17 @@ class ValueChannel:
         channel: str,
         on_change: Callable[[Entry], None] = lambda entry: None,
         on_risk: Callable[[bool], None] = lambda overtakes: None,
+        parse: Callable[[Message], Entry] = Entry.from_message,
     ) -> None:
         self._client, self._channel = client, channel
-        self._on_change, self._on_risk = on_change, on_risk
+        self._on_change, self._on_risk, self._parse = on_change, on_risk, parse
         self._markers: set[str] = set()
         self._removed_up_to = 0
 
     def glance(self, seconds: float = FIRST_PATIENCE) -> Entry | None:
         """Return the head of a channel that exists. None proves nothing."""
         messages = self._client.glance(self._channel, 1, seconds)
-        return Entry.from_message(messages[0]) if messages else None
+        return self._parse(messages[0]) if messages else None
 
     def inspect(self, holding: Holding) -> Entry | None:
         """Return the head of a channel that was lately seen with `holding`, and store nothing."""
@@ -75,7 +79,21 @@ class ValueChannel:
             if head and (head.kind is not Kind.MARKER or head.sequence <= oldest):
                 break
             time.sleep(pause)
-            head = next(map(Entry.from_message, self._client.peek(self._channel)), None)
+            head = next(map(self._parse, self._client.peek(self._channel)), None)
+        return self._look_behind(head, holding.last_sequence)
+
+    def _look_behind(self, head: Entry | None, last: int) -> Entry | None:
+        """Return the head, or a final entry up to `last` that has yet to be brought there."""
+        for patience in _READER_PAUSES:
+            if not head or head.sequence >= last:
+                break
+            if head.kind is Kind.FINAL and not head.expired(self._client.now()):
+                break
+            count = min(last - head.sequence + 1, _WINDOW)
+            if messages := self._client.glance(self._channel, count, patience):
+                line = succession(sorted(map(self._parse, messages), key=lambda e: e.sequence))
+                return line[-1] if line and line[-1].kind is Kind.FINAL else head
+            head = self.glance() or head  # The writer has probably removed some by now.
         return head
 
     def read(self) -> Entry:
@@ -87,13 +105,18 @@ class ValueChannel:
                 (head,) = self._peek(1, _PATIENT)
         return head
 
-    def write(self, entry: Entry, *, repeatable: bool = False) -> bool:
-        """Store an entry, and tell whether it was seen to take effect.
+    def write(self, entry: Entry) -> bool:
+        """Store an entry, and tell whether it was seen to take effect."""
+        self.append(entry)
+        return self.bring_to_head(entry)
 
-        It costs the server less if it is `repeatable`: if a late second copy would do no harm.
-        """
+    def append(self, entry: Entry, *, repeatable: bool = False) -> None:
+        """It costs the server less if it is `repeatable`: if a late copy would do no harm."""
         send = self._client.send_repeatable if repeatable else self._client.send
         send(entry.to_message(self._channel))
+
+    def bring_to_head(self, entry: Entry) -> bool:
+        """Finish the write of an entry that was appended, and tell whether it took effect."""
         self._markers.clear()
         head, since, pause = 0, 0.0, 0.001
         place = 0  # The entry's sequence number, once it has been seen.
@@ -159,7 +182,7 @@ class ValueChannel:
 
     def _remove(self, ahead: list[Entry], keep: Entry) -> bool:
         """Remove the entries that are ahead of `keep`, and tell whether that is done."""
-        removed = list(map(Entry.from_message, self._client.take(self._channel, len(ahead))))
+        removed = list(map(self._parse, self._client.take(self._channel, len(ahead))))
         # Others go in their place if a writer that was taken for dead was only slow, or if some
         # were hidden. Put back what should have stayed.
         lost = succession(
@@ -170,7 +193,9 @@ class ValueChannel:
         )
         if lost and (lost[-1].kind is Kind.FINAL or self.read().kind is Kind.MARKER):
             copy = Entry(lost[-1].kind, lost[-1].body, lost[-1].lifetime)
-            ValueChannel(self._client, self._channel, self._on_change).write(copy)
+            ValueChannel(self._client, self._channel, self._on_change, parse=self._parse).write(
+                copy
+            )
         self._removed_up_to = max((each.sequence for each in removed), default=0)
         return self._removed_up_to >= keep.sequence - 1
 
@@ -199,4 +224,4 @@ class ValueChannel:
                 messages = client.glance(channel, count, patience)
             else:
                 messages = client.peek(channel, count)
-        return sorted(map(Entry.from_message, messages), key=lambda each: each.sequence)
+        return sorted(map(self._parse, messages), key=lambda each: each.sequence)

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 
 from kubemq_celery_common import ConnectionFailed
 
-from ._notices import Notice, listener_for
+from ._listener import listener_for
+from ._notices import Notice
 from ._store import Store
 from ._sweeps import end_sweep
 from ._watchlist import REST_RATIO, Finished, Watchlist

@@ -104,8 +104,8 @@ class Watchlist:
             self._heard.clear()
             self.doubt(self.pending)
         elif notice.key in self.pending:
-            meta = self._decode(notice.body) if notice.body else None
-            doubtful = meta and notice.shared and meta["status"] in states.PROPAGATE_STATES
+            meta = self._state_in(notice)
+            doubtful = meta and not notice.checked and meta["status"] in states.PROPAGATE_STATES
             if meta is None or doubtful:
                 self._heard.discard(notice.key)
                 self.doubt([notice.key])
@@ -119,6 +119,12 @@ class Watchlist:
             # A state that was read cannot be put in order among those that were heard.
             if key not in self._heard or meta["status"] in self._ready:
                 yield from self._accept(key, value.version, meta)
+
+    def _state_in(self, notice: Notice) -> Meta | None:
+        try:
+            return self._decode(notice.body) if notice.body else None
+        except Exception:  # noqa: BLE001 - if it is what was stored, reading that raises the same
+            return None
 
     def _accept(self, key: str, version: str, meta: Meta) -> Iterator[Finished]:
         if self._on_message and version != self.pending[key]:
