@@ -3,7 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from celery import Celery
+from celery import Celery, signals, states
+from celery.app.task import Context
 from kubemq.grpc import kubemq_pb2 as pb
 
 from kubemq_celery_common.client import Client
@@ -22,8 +23,8 @@ def make_app(kubemq_url, kubemq_prefix, layout):
     """Make apps that share results but no cache, as separate processes would."""
     apps = []
 
-    def make(options=(), url=kubemq_url, **config):
-        app = Celery("tests", broker="memory://", backend=url, set_as_current=False)
+    def make(options=(), url=kubemq_url, broker="memory://", **config):
+        app = Celery("tests", broker=broker, backend=url, set_as_current=False)
         options = {"result_channel_prefix": kubemq_prefix, "result_layout": layout, **dict(options)}
         app.conf.update(
             result_backend_transport_options=options,
@@ -63,6 +64,45 @@ def client(kubemq_url):
 def channels(kubemq_broker, kubemq_prefix):
     """List the test's channels."""
     return lambda: [name for name in kubemq_broker.channels() if kubemq_prefix in name]
+
+
+@pytest.fixture
+def bodies():
+    """The argument of each chord body that is published."""
+    sent = []
+
+    def note(body, **_):
+        sent.append(body[0][0])
+
+    signals.before_task_publish.connect(note, sender="body")
+    yield sent
+    signals.before_task_publish.disconnect(note, sender="body")
+
+
+@pytest.fixture
+def report():
+    """Have a chord's member succeed, as a worker would."""
+
+    def report(app, number, result, group="g"):
+        body = app.signature("body", task_id=f"{group}-body")
+        request = Context(id=f"{group}{number}", group=group, group_index=number, chord=body)
+        app.backend.on_chord_part_return(request, states.SUCCESS, result)
+
+    return report
+
+
+@pytest.fixture
+def start_waiting(pool):
+    """Start a call such as get() on a thread, and return once it has waited for a while."""
+
+    def start(wait, **options):
+        waiting = threading.Event()
+        options.update(timeout=60, interval=0.2, on_interval=lambda *_: waiting.set())
+        future = pool.submit(wait, **options)
+        assert waiting.wait(30), future.result(0)
+        return future
+
+    return start
 
 
 @pytest.fixture

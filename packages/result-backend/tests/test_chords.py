@@ -14,19 +14,6 @@ from kubemq_celery_backend import _chord, _log_channel
 
 
 @pytest.fixture
-def bodies():
-    """The argument of each chord body that is published."""
-    sent = []
-
-    def note(body, **_):
-        sent.append(body[0][0])
-
-    signals.before_task_publish.connect(note, sender="body")
-    yield sent
-    signals.before_task_publish.disconnect(note, sender="body")
-
-
-@pytest.fixture
 def app(app):
     """An app that has applied the chord "g"."""
     app.backend.apply_chord(("g", []), None)
@@ -43,10 +30,9 @@ def member(app):
 
 
 @pytest.fixture
-def finish(app, member):
+def finish(app, report):
     def finish(number, group="g", result=None):
-        result = number if result is None else result
-        app.backend.on_chord_part_return(member(number, group), states.SUCCESS, result)
+        report(app, number, number if result is None else result, group)
 
     return finish
 

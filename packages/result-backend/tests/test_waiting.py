@@ -13,20 +13,6 @@ from kubemq_celery_common import ConnectionFailed
 NEVER_PEEK_AGAIN = {"peek_timeout": 3600}
 
 
-@pytest.fixture
-def start_waiting(pool):
-    """Start a call such as get() on a thread, and return once it has waited for a while."""
-
-    def start(wait, **options):
-        waiting = threading.Event()
-        options.update(timeout=60, interval=0.2, on_interval=lambda *_: waiting.set())
-        future = pool.submit(wait, **options)
-        assert waiting.wait(30), future.result(0)
-        return future
-
-    return start
-
-
 def group_of(app, size):
     return app.GroupResult("g", [app.AsyncResult(str(number)) for number in range(size)])
 
@@ -47,8 +33,10 @@ def test_no_result_slips_by_while_a_waiter_settles_in(make_app, writer, pool):
     app = make_app(NEVER_PEEK_AGAIN)
     for number in range(30):
         waiter = pool.submit(app.AsyncResult(str(number)).get, timeout=60)
-        threading.Timer(number * 0.0025, writer.mark_as_done, [str(number), number]).start()
+        write = threading.Timer(number * 0.0025, writer.mark_as_done, [str(number), number])
+        write.start()
         assert waiter.result(30) == number
+        write.join()
 
 
 def test_results_are_found_when_their_notices_are_lost(app, make_app, relay, start_waiting):

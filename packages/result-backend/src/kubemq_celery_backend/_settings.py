@@ -3,6 +3,7 @@
 The names decide where stored results are found, so they must never change.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -36,7 +37,6 @@ class BackendSettings(Settings):
     FOREIGN: ClassVar[frozenset[str]] = frozenset({"retry_policy"})
     OBSOLETE: ClassVar[dict[str, str]] = {
         **Settings.OBSOLETE,
-        "global_keyprefix": "use result_channel_prefix",
         "result_chord_ordered": "a chord's results are always in order",
     }
 
@@ -45,9 +45,11 @@ class BackendSettings(Settings):
         if "://" in url.partition(";")[2]:
             raise ConfigurationError("The KubeMQ result backend takes one URL, not a failover list")
         # Another kind of broker may use TLS while KubeMQ does not.
-        scheme = url.partition("://")[0].lower()
-        shares_tls = scheme.endswith("tls") or _is_kubemq(conf.broker_write_url)
+        broker = _kubemq_broker(conf)
+        shares_tls = url.partition("://")[0].lower().endswith("tls") or broker
         options = conf.result_backend_transport_options or {}
+        if broker and not _namespace(url, options):
+            options = {**options, "namespace": _namespace(broker, conf.broker_transport_options)}
         return cls.read(url, options, conf.broker_use_ssl if shares_tls else None)
 
     @property
@@ -76,6 +78,20 @@ class BackendSettings(Settings):
         return self.result_channel_prefix + channel_name(str(text))
 
 
-def _is_kubemq(urls: object) -> bool:
-    first = urls[0] if isinstance(urls, list | tuple) and urls else urls
-    return str(first).strip().lower().startswith("kubemq")
+def _kubemq_broker(conf: Any) -> str:
+    """Return the URL of the app's first broker, if that is a KubeMQ."""
+    urls = conf.broker_write_url
+    first = str(urls[0] if isinstance(urls, list | tuple) and urls else urls).partition(";")[0]
+    if "://" not in first:  # It may be given as broker_transport and a host.
+        return "kubemq://" if _is_kubemq(conf.broker_transport) else ""
+    return first if _is_kubemq(first) else ""
+
+
+def _is_kubemq(name: object) -> bool:
+    return str(name).strip().lower().startswith("kubemq")
+
+
+def _namespace(url: str, options: Mapping[str, Any] | None) -> str:
+    """The other options are left unread, as they may be the transport's."""
+    given = {k: v for k, v in (options or {}).items() if str(k).strip().lower() == "namespace"}
+    return Settings.read(url, given).namespace
