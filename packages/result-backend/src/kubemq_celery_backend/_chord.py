@@ -48,6 +48,10 @@ class Chord(abc.ABC):
                 self._persist(lambda: self._append(line("fired", upto=tally.upto)))
 
     @abc.abstractmethod
+    def open(self) -> None:
+        """Prepare for a run, before any member is sent."""
+
+    @abc.abstractmethod
     def expect(self, size: int) -> None:
         """Note that the size will be at least this, before any member is sent."""
 

@@ -7,6 +7,8 @@ It has three channels, whatever its size:
   member that adds a message and takes one gets a number that nobody else gets.
 - The *gate* holds the lowest number at which the chord could be complete. Only a member that has
   reached it reads the log. It locks the gate meanwhile, so that one fires.
+
+A server that can delete channels is rid of all three once the chord has fired.
 """
 
 import contextlib
@@ -30,10 +32,17 @@ _LOCK_PAUSE = 0.02
 class ChannelChord(Chord):
     def __init__(self, store: Store, group_id: str, persist: Persist) -> None:
         super().__init__(persist)
-        self._client, name = store.client, store.settings.group_channel
+        self._store, self._client, name = store, store.client, store.settings.group_channel
         self._log = LogChannel(store.client, store.surveyor, name(group_id, "chord-log"))
         self._counter = name(group_id, "chord-counter")
         self._gate = Lock(store.client, name(group_id, "chord-gate"), _chord.LEASE)
+
+    def open(self) -> None:
+        """Wait for the member that is firing an earlier run, or it could delete this one."""
+        survey = self._persist(self._store.surveyor.survey)
+        if not survey or survey.census[self._gate.channel].waiting:
+            while self._persist(self._gate.is_held):
+                time.sleep(_LOCK_PAUSE)
 
     def expect(self, size: int) -> None:
         """The gate keeps members from reading the log until the size is set."""
@@ -56,17 +65,21 @@ class ChannelChord(Chord):
         if not self._persist(lambda: self._lock_if_due(number)):
             yield lambda: None
             return
-        next_due = b""
+        next_due, complete = b"", False
 
         def read() -> Tally | None:
-            nonlocal next_due
+            nonlocal next_due, complete
             tally = Tally.of(self._log.read(number + 1))  # The size has no number.
             next_due = b"%d" % (number + tally.missing) if tally.missing else b""
-            return None if tally.missing else tally
+            complete = not tally.missing
+            return tally if complete else None
 
         with renewing(self._gate.acquire, _chord.LEASE):
             yield read
-        self._persist(lambda: self._gate.release(next_due))
+        # In this order, whatever a crash leaves behind still works.
+        channels = self._counter, self._log.channel, self._gate.channel
+        if not (complete and all(map(self._store.delete, channels))):
+            self._persist(lambda: self._gate.release(next_due))
 
     def _append_numbered(self, text: bytes) -> int:
         """Append to the log, which then has at least as many lines as the number returned."""

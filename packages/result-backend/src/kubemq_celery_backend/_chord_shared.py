@@ -50,7 +50,7 @@ class SharedChord(Chord):
         self._token = secrets.token_hex(8)
 
     def open(self) -> None:
-        """Have all members keep the chord here. Call this before any is sent."""
+        """Have all members keep the chord here."""
         self._persist(lambda: self._append_to(self._gate, _OPENED))
 
     def is_open(self) -> bool:

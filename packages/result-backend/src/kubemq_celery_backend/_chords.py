@@ -17,11 +17,12 @@ class Chords:
 
     def begin(self, group_id: str) -> Chord:
         if self._store.shared:
-            self._shared(group_id).open()
             self._is_shared.put(group_id, True)
         else:
             self._store.warn_if_crowded()
-        return self.find(group_id)
+        chord = self.find(group_id)
+        chord.open()
+        return chord
 
     def set_size(self, group_id: str, size: int) -> None:
         chord = self.find(group_id)

@@ -19,11 +19,15 @@ class Lock:
     """One contender for a lock, which is a final entry at the head of a channel."""
 
     def __init__(self, client: Client, channel: str, lease: float) -> None:
-        self._client, self._channel, self._lease = client, channel, lease
+        self._client, self.channel, self._lease = client, channel, lease
         self._token = secrets.token_hex(8).encode()
 
     def read(self) -> Entry:
         return self._handle().read()
+
+    def is_held(self) -> bool:
+        head = self.read()
+        return head.kind is Kind.FINAL and not head.expired(self._client.now())
 
     def acquire(self) -> bool:
         """Take the lock or renew it, and tell whether that worked."""
@@ -36,7 +40,7 @@ class Lock:
         return self._handle().write(entry)
 
     def _handle(self) -> ValueChannel:
-        return ValueChannel(self._client, self._channel, parse=Entry.or_marker)
+        return ValueChannel(self._client, self.channel, parse=Entry.or_marker)
 
 
 @contextlib.contextmanager

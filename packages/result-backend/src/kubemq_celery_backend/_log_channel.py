@@ -26,10 +26,10 @@ _PAGE_BYTES = 16 * 2**20
 
 class LogChannel:
     def __init__(self, client: Client, surveyor: Surveyor, channel: str) -> None:
-        self._client, self._surveyor, self._channel = client, surveyor, channel
+        self._client, self._surveyor, self.channel = client, surveyor, channel
 
     def append(self, entry: Entry) -> None:
-        self._client.send(entry.to_message(self._channel))
+        self._client.send(entry.to_message(self.channel))
 
     def read(self, at_least: int) -> list[Entry]:
         """Return the whole log, which ends with a new marker, and leave it there."""
@@ -37,7 +37,7 @@ class LogChannel:
         self.append(end)
         survey = self._surveyor.survey()
         limit = min(_WHOLE_BYTES, self._client.settings.max_receive_size // 2)
-        if survey and (holding := survey.census[self._channel]).size > limit:
+        if survey and (holding := survey.census[self.channel]).size > limit:
             return self._read_in_pages(end, holding, min(_PAGE_BYTES, limit))
         with self._client.downstream() as stream:
             log = self._read_up_to(stream, end, at_least + 1)
@@ -54,7 +54,7 @@ class LogChannel:
         seen: dict[int, Entry] = {}
         last = 0
         while not last:
-            held.append(stream.get(self._channel, count, _READ_WAIT))
+            held.append(stream.get(self.channel, count, _READ_WAIT))
             if not held[-1].messages:
                 raise ChordError(GONE)
             for entry in map(Entry.or_marker, held[-1].messages):
@@ -91,7 +91,7 @@ class LogChannel:
     def _rotate(self, count: int) -> list[Message]:
         """Move the oldest messages to the tail, each with a tag for its first place."""
         with self._client.downstream() as stream:
-            page = stream.get(self._channel, count, _READ_WAIT)
+            page = stream.get(self.channel, count, _READ_WAIT)
             if not page.messages:
                 raise ChordError(GONE)
             for message in page.messages:

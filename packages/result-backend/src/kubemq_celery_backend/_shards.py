@@ -147,8 +147,7 @@ class Shards:
     def _pack(self, shard: int) -> bool:
         """Pack the oldest entries of an inbox, and tell whether that removed any."""
         lock = Lock(self._client, self._settings.shared_channel("packing"), _PACKING_LEASE)
-        held = lock.read()
-        if (held.kind is Kind.FINAL and not held.expired(self._client.now())) or not lock.acquire():
+        if lock.is_held() or not lock.acquire():
             return False
         inbox = self._inboxes[shard]
         messages = self._surveyor.settle(

@@ -3,11 +3,13 @@
 A key is the name of the value's own channel in the per-task layout.
 """
 
+import logging
 import random
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
 
@@ -19,6 +21,8 @@ from ._settings import PER_TASK, SHARED, BackendSettings
 from ._shards import Shards
 from ._survey import Survey, Surveyor, Unsettled
 from ._value_channel import ValueChannel
+
+logger = logging.getLogger(__package__)
 
 #: Channels at which the per-task layout warns. They take 3,000 files, and a common limit is 4,096.
 _CROWDED = 1000
@@ -59,9 +63,11 @@ class Store:
                 self._announcer.tell(notice)
             self.shards.tidy(key)
         else:
-            channel = self._own_channel(key, entry, lasting)
+            # With a survey, readers find a success before it reaches the head.
+            early = final and self.surveyor.works()
+            channel = self._own_channel(key, entry, lasting, told=early)
             channel.append(entry, repeatable=final)
-            if final:  # Readers find a success before it reaches the head.
+            if early:
                 self._announcer.tell_success(notice, began, urgent=urgent)
             channel.bring_to_head(entry)
             self.warn_if_crowded()
@@ -69,12 +75,23 @@ class Store:
     def erase(self, key: str) -> None:
         """Leave a key without a value, and store nothing where it has none."""
         survey = self.surveyor.survey()
-        if (head := self._head(key, survey)) and not head.empty:
+        if (head := self._head(key, survey)) and not self.delete(key) and not head.empty:
             ValueChannel(self.client, key).write(Entry(Kind.RESET))
         line = succession(self.shards.read([key], survey)[key]) if survey else []
         if line and not line[-1].empty:
             self.shards.append(key, Entry(Kind.RESET))
             self.shards.tidy(key)
+
+    def delete(self, channel: str) -> bool:
+        """Free a channel if the server can, and tell whether it did."""
+        try:
+            deleted = self.client.delete_channel(channel)
+        except KubeMQError as error:
+            logger.warning("%r stays until the server's retention is over: %s", channel, error)
+            return False
+        if deleted:
+            self.surveyor.latest = None  # Or `recall` would make the channel again.
+        return deleted
 
     def recall(self, key: str) -> Value | None:
         """Return a final value from a channel that is known to exist, which needs no survey."""
@@ -138,14 +155,14 @@ class Store:
         channel = ValueChannel(self.client, key)
         return channel.inspect(survey.census[key]) if survey else channel.read()
 
-    def _own_channel(self, key: str, entry: Entry, lasting: bool) -> ValueChannel:
+    def _own_channel(self, key: str, entry: Entry, lasting: bool, *, told: bool) -> ValueChannel:
         def tell_waiters(current: Entry) -> None:
             # A waiter of version 0.1 needs this form, but has put a marker on the channel first.
-            if (current.id, current.kind, current.sequence) != (entry.id, Kind.FINAL, 1):
+            if not (told and current.id == entry.id and current.sequence == 1):
                 self._announcer.tell(Notice(key, version_of(current), current.body, checked=True))
 
         def keep_copy(overtakes: bool) -> None:
-            if (lasting or overtakes) and self.surveyor.survey(since=0):
+            if (lasting or overtakes) and self.surveyor.works():
                 self.shards.append(key, entry)
                 self.shards.tidy(key)
 

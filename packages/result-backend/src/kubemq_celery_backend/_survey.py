@@ -74,6 +74,9 @@ class Surveyor:
         self.latest = survey = Survey(began, self._server_started, census)
         return survey
 
+    def works(self) -> bool:
+        return self.survey(since=0) is not None
+
     def require(self, since: float = math.inf) -> Survey:
         if survey := self.survey(since):
             return survey

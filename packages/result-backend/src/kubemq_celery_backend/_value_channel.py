@@ -189,6 +189,8 @@ class ValueChannel:
             each
             for each in removed
             if each.sequence >= keep.sequence
+            # A channel that was deleted counts from 1 again.
+            or (each.timestamp > keep.timestamp and each not in ahead)
             or (each.sequence < ahead[0].sequence and not each.yields_to(keep))
         )
         if lost and (lost[-1].kind is Kind.FINAL or self.read().kind is Kind.MARKER):
