@@ -227,10 +227,27 @@ def test_every_confirmed_write_survives_a_kill(app, make_app, ids, restart, pool
     assert stored(app, confirmed) == confirmed
 
 
-def test_a_newer_format_is_refused(app, ids, client, inbox):
-    client.send(Message(inbox, b"{}", {"format": "3"}, "final"))
-    with pytest.raises(KubeMQError, match=r"format 3.*Upgrade"):
-        app.AsyncResult(*ids(1)).get(timeout=10)
+@pytest.mark.usefixtures("eager_packing")
+def test_a_newer_format_is_refused_to_its_own_readers_and_outlasts_packing(
+    app, writer, ids, client, inbox, kubemq_prefix
+):
+    (newer,) = ids(1)
+    client.send(Message(inbox, b"{}", {"format": "3", "key": kubemq_prefix + newer}, "final"))
+    for count in (1, 6):
+        others = store(writer, ids(count))
+        assert stored(app, others) == others
+        with pytest.raises(KubeMQError, match=r"newer format.*Upgrade"):
+            app.AsyncResult(newer).get(timeout=10)
+    assert client.depths([inbox])[inbox].waiting == 0
+
+
+def test_entries_that_a_newer_version_has_packed_are_never_pending(app, writer, ids, client, inbox):
+    (task_id,) = store(writer, ids(1))
+    client.send(Message(writer._settings.shared_channel("volume", 0, 0), b"?", {"format": "3"}))
+    assert stored(app, [task_id]) == [task_id]
+    client.take(inbox)
+    with pytest.raises(KubeMQError, match=r"newer format.*Upgrade"):
+        app.AsyncResult(task_id).get(timeout=10)
 
 
 def test_the_first_gap_is_found(layout):

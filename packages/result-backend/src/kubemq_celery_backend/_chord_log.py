@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import UnionType
 from typing import Any, NamedTuple
 
-from ._entries import Entry, Kind
+from ._entries import LONGEST_LEASE, Entry, Kind
 
 #: The fields that each kind of line must have.
 _FIELDS: dict[str, dict[str, type | UnionType]] = {
@@ -19,7 +19,6 @@ _FIELDS: dict[str, dict[str, type | UnionType]] = {
     "claim": {"token": str, "run": int, "lease": int | float},
     "fired": {"upto": int},
 }
-_LONGEST_LEASE = 60
 
 
 def line(what: str, payload: bytes = b"", **fields: object) -> bytes:
@@ -99,7 +98,7 @@ class Tally:
                 self._parts.setdefault(part[:2], part)
             case "claim" if fields["run"] == self.run:
                 if fields["token"] == self.claimant or timestamp >= self._claim_ends:
-                    lease = min(max(0, fields["lease"]), _LONGEST_LEASE)
+                    lease = min(max(0, fields["lease"]), LONGEST_LEASE)
                     self.claimant, self._claim_ends = fields["token"], timestamp + lease
 
     def put(self, part: Part) -> None:

@@ -19,7 +19,7 @@ from . import _chord
 from ._cache import Cache
 from ._chord import GONE, Chord, Persist
 from ._chord_log import Part, Tally, line
-from ._entries import Entry, Kind
+from ._entries import Entry, Kind, readable
 from ._lock import renewing
 from ._pages import INLINE_BYTES
 from ._store import Store
@@ -55,7 +55,7 @@ class SharedChord(Chord):
 
     def is_open(self) -> bool:
         survey = self._surveyor.survey()
-        return bool(survey and self._lines(self._gate, survey))
+        return bool(survey and self._shards.read([self._gate], survey)[self._gate])
 
     def expect(self, size: int) -> None:
         self._give_size(line("expected", size=size))
@@ -137,4 +137,5 @@ class SharedChord(Chord):
         return Tally.of(each for each in self._lines(self._log, survey) if each.sequence <= upto)
 
     def _lines(self, key: str, survey: Survey) -> list[Entry]:
-        return [self._shards.whole(each, survey) for each in self._shards.read([key], survey)[key]]
+        entries = readable(key, self._shards.read([key], survey)[key])
+        return [self._shards.whole(each, survey) for each in entries]

@@ -1,6 +1,7 @@
 """The stored format, and the rule that decides between a channel's entries. No I/O."""
 
 import enum
+import json
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ T = TypeVar("T")
 #: The versions of what is stored on a channel for one task or group, and on shared channels.
 PER_TASK_FORMAT, SHARED_FORMAT = 1, 2
 _FORMAT_DIGITS = 3
+#: Seconds beyond which no lock or claim is believed.
+LONGEST_LEASE = 60
 
 
 class UnreadableEntry(KubeMQError):
@@ -36,6 +39,8 @@ class Kind(str, enum.Enum):
     RESET = "reset"
     #: A line of a log on a shared channel, which nothing replaces.
     LINE = "line"
+    #: Stands for a record of a newer format on a shared channel, and holds all of it.
+    NEWER = "newer"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +90,16 @@ class Entry:
             _pass_over(error)
             return cls(Kind.MARKER, b"", 0, message.id, message.sequence, message.timestamp)
 
+    @classmethod
+    def on_shard(cls, message: Message) -> "Entry":
+        """A record of a newer format is kept, and concerns only the readers of its key."""
+        try:
+            return cls.or_marker(message)
+        except UnreadableEntry:
+            body = json.dumps([message.metadata, message.tags]).encode() + b"\n" + message.body
+            place = message.id, message.sequence, message.timestamp
+            return cls(Kind.NEWER, body, 0, *place, message.tags.get("key", ""))
+
     def to_message(self, channel: str) -> Message:
         tags = {"format": str(SHARED_FORMAT if self.key else PER_TASK_FORMAT)}
         for name in ("lifetime", "key", "page", "renews"):
@@ -108,15 +123,29 @@ class Entry:
         )
 
 
-def check_format(message: Message) -> None:
+def format_of(message: Message) -> int:
     version = message.tags.get("format", "")
     if not version.isdecimal() or len(version) > _FORMAT_DIGITS:
         raise foreign(message)
-    if int(version) > SHARED_FORMAT:
-        raise UnreadableEntry(
-            f"{message.channel!r} holds a record of format {version}, but this version of "
-            f"kubemq-celery-backend reads only up to format {SHARED_FORMAT}. Upgrade it."
-        )
+    return int(version)
+
+
+def check_format(message: Message) -> None:
+    if (version := format_of(message)) > SHARED_FORMAT:
+        raise too_new(message.channel, f"format {version}")
+
+
+def too_new(channel: str, what: str = "a newer format") -> UnreadableEntry:
+    return UnreadableEntry(
+        f"{channel!r} holds a record of {what}, but this version of kubemq-celery-backend reads "
+        f"only up to format {SHARED_FORMAT}. Upgrade it."
+    )
+
+
+def readable(key: str, entries: list[Entry]) -> list[Entry]:
+    if any(each.kind is Kind.NEWER for each in entries):
+        raise too_new(key)
+    return entries
 
 
 def foreign(message: Message) -> ForeignMessage:
@@ -128,10 +157,10 @@ def foreign(message: Message) -> ForeignMessage:
 
 def by_id(messages: Iterable[Message], parse: Callable[[Message], T]) -> dict[str, T]:
     """Parse each message, and leave out foreign ones."""
-    parsed = {}
+    parsed: dict[str, T] = {}
     for message in messages:
         try:
-            parsed[message.id] = parse(message)
+            parsed.setdefault(message.id, parse(message))
         except ForeignMessage as error:
             _pass_over(error)
     return parsed

@@ -4,12 +4,14 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
 from kubemq_celery_common.threads import Background
 
-from ._entries import Entry, Kind
+from ._entries import LONGEST_LEASE, Entry, Kind
 from ._value_channel import ValueChannel
 
 logger = logging.getLogger(__package__)
@@ -40,7 +42,14 @@ class Lock:
         return self._handle().write(entry)
 
     def _handle(self) -> ValueChannel:
-        return ValueChannel(self._client, self.channel, parse=Entry.or_marker)
+        return ValueChannel(self._client, self.channel, parse=_parse)
+
+
+def _parse(message: Message) -> Entry:
+    """Nothing that a contender could not have written may hold the lock."""
+    entry = Entry.on_shard(message)
+    endless = entry.kind is Kind.FINAL and not 0 < entry.lifetime <= LONGEST_LEASE
+    return replace(entry, kind=Kind.MARKER) if endless or entry.kind is Kind.NEWER else entry
 
 
 @contextlib.contextmanager

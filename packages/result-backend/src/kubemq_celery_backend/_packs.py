@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kubemq_celery_common.messages import Message
 
-from ._entries import SHARED_FORMAT, Entry, Kind, check_format, foreign
+from ._entries import SHARED_FORMAT, Entry, Kind, foreign, format_of
 from ._rows import join_rows, split_rows
 
 #: This decides where stored results are found, so it must never change.
@@ -44,6 +44,8 @@ class Pack(NamedTuple):
     contents: bytes = b""
     page: str = ""
     id: str = ""
+    #: Whether it only stands for a message of a newer format, which may cover any entries.
+    newer: bool = False
 
     @classmethod
     def of(cls, run: Sequence[Entry]) -> "Pack":
@@ -60,7 +62,8 @@ class Pack(NamedTuple):
 
     @classmethod
     def from_message(cls, message: Message) -> "Pack":
-        check_format(message)
+        if format_of(message) > SHARED_FORMAT:
+            return cls(0, 0, newer=True)
         tags, body = message.tags, message.body
         try:
             first, last, split = (int(tags[name]) for name in ("first", "last", "split"))

@@ -13,7 +13,7 @@ from functools import partial
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
-from ._entries import SHARED_FORMAT, by_id, check_format
+from ._entries import SHARED_FORMAT, check_format
 from ._settings import BackendSettings
 from ._survey import Survey, Surveyor, Unsettled
 
@@ -59,16 +59,14 @@ class Pages:
         page, _, name = address.partition("/")
         channel = self._settings.shared_channel("page", page)
         # Nothing is removed from a page, so a slow answer only means a large one.
-        body = self._surveyor.view(channel, replace(survey, patience=1), _by_name).get(name, b"")
-        if not body and not survey.unsettled_for:
+        found = self._surveyor.view(channel, replace(survey, patience=1), _by_name)
+        if message := found.get(name):
+            check_format(message)
+            return message.body
+        if not survey.unsettled_for:
             raise Unsettled(f"{channel!r} was written after it was surveyed")
-        return body
+        return b""
 
 
-def _by_name(messages: list[Message]) -> dict[str, bytes]:
-    return by_id(messages, _body_of)
-
-
-def _body_of(message: Message) -> bytes:
-    check_format(message)
-    return message.body
+def _by_name(messages: list[Message]) -> dict[str, Message]:
+    return {each.id: each for each in reversed(messages)}

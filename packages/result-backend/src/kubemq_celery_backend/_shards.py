@@ -19,7 +19,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
 from ._cache import Cache
-from ._entries import Entry, Kind, by_id
+from ._entries import Entry, by_id, too_new
 from ._lock import Lock
 from ._packs import SHARDS, ByKey, Pack, by_key, first_gap, place_of, runs, unpack
 from ._pages import INLINE_BYTES, Pages
@@ -94,6 +94,8 @@ class Shards:
         volumes = [self._volume(shard, number) for number in numbers]
         packs = [(volume, pack) for volume in volumes for pack in self._outline(volume, survey)]
         if gap := first_gap([*spans, *((each.first, each.last) for _, each in packs)], first, last):
+            if newer := [volume for volume, pack in packs if pack.newer]:
+                raise too_new(newer[0])
             self._doubt(shard, Pack(*gap), survey)
         found = {key: list(recent.get(key, ())) for key in keys}
         fingerprints = {key: place_of(key).fingerprint for key in keys}
@@ -168,7 +170,7 @@ class Shards:
         return bool(removed)
 
     def _copy(self, shard: int, messages: list[Message]) -> None:
-        for run in runs(map(Entry.or_marker, messages)):
+        for run in runs(map(Entry.on_shard, messages)):
             pack = Pack.of(run)
             if len(pack.contents) > INLINE_BYTES:
                 pack = pack._replace(contents=b"", page=self.pages.put(pack.contents))
@@ -185,7 +187,7 @@ class Shards:
 
 
 def _parse_inbox(messages: list[Message]) -> tuple[ByKey, list[tuple[int, int]]]:
-    entries = list(map(Entry.or_marker, messages))
+    entries = list(map(Entry.on_shard, messages))
     return by_key(entries), [(run[0].sequence, run[-1].sequence) for run in runs(entries)]
 
 

@@ -3,6 +3,7 @@
 A key is the name of the value's own channel in the per-task layout.
 """
 
+import contextlib
 import logging
 import random
 import time
@@ -14,7 +15,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import warn_once
 
 from ._announcer import Announcer, announcer_for
-from ._entries import Entry, Kind, succession
+from ._entries import Entry, Kind, UnreadableEntry, readable, succession
 from ._notices import Notice, version_of
 from ._packs import place_of
 from ._settings import PER_TASK, SHARED, BackendSettings
@@ -103,25 +104,27 @@ class Store:
         return None
 
     def read(self, keys: Iterable[str], survey: Survey | None) -> Iterator[tuple[str, Value]]:
-        """Yield the value of each key, as of the survey or later."""
+        """Yield the value of each key, as of the survey or later.
+
+        If some cannot be read, this raises only after it has yielded the others.
+        """
         heads: dict[int, dict[str, Entry | None]] = {}
+        failures: list[KubeMQError] = []
         for key in keys:
-            head = self._head(key, survey)
-            if survey and not (head and self._stands(head)):
-                heads.setdefault(place_of(key).shard, {})[key] = head
-            elif head and self._live(head):
-                yield key, Value(version_of(head), head.body)
-            else:
-                yield key, Value()
-        failure = None
+            with _postponing(failures):
+                head = self._head(key, survey)
+                if survey and not (head and self._stands(head)):
+                    heads.setdefault(place_of(key).shard, {})[key] = head
+                elif head and self._live(head):
+                    yield key, Value(version_of(head), head.body)
+                else:
+                    yield key, Value()
         for same_shard in heads.values():
             assert survey
-            try:
-                yield from self._merge(same_shard, survey)
-            except Unsettled as error:  # The other shards may well be readable.
-                failure = error
-        if failure:
-            raise failure
+            with _postponing(failures):
+                yield from self._merge(same_shard, survey, failures)
+        if failures:
+            raise failures[0]
 
     def warn_if_crowded(self) -> None:
         if self._warned or random.randrange(_COUNT_ONE_IN):
@@ -136,20 +139,24 @@ class Store:
                 "result_backend_transport_options."
             )
 
-    def _merge(self, heads: dict[str, Entry | None], survey: Survey) -> Iterator[tuple[str, Value]]:
+    def _merge(
+        self, heads: dict[str, Entry | None], survey: Survey, failures: list[KubeMQError]
+    ) -> Iterator[tuple[str, Value]]:
         current = {}
         for key, entries in self.shards.read(heads, survey).items():
             if head := heads[key]:
                 place = sum(each.timestamp <= head.timestamp for each in entries)
                 entries.insert(place, head)
-            line = succession(entries)
-            if line and self._live(line[-1]):
-                current[key] = line[-1]
-            else:
-                yield key, Value()
+            with _postponing(failures):
+                line = succession(readable(key, entries))
+                if line and self._live(line[-1]):
+                    current[key] = line[-1]
+                else:
+                    yield key, Value()
         # In this order, each page is read once.
         for key, entry in sorted(current.items(), key=lambda item: item[1].page):
-            yield key, Value(version_of(entry), self.shards.whole(entry, survey).body)
+            with _postponing(failures):
+                yield key, Value(version_of(entry), self.shards.whole(entry, survey).body)
 
     def _head(self, key: str, survey: Survey | None) -> Entry | None:
         channel = ValueChannel(self.client, key)
@@ -177,3 +184,12 @@ class Store:
 
     def _stands(self, entry: Entry) -> bool:
         return entry.kind is Kind.FINAL and self._live(entry)
+
+
+@contextlib.contextmanager
+def _postponing(failures: list[KubeMQError]) -> Iterator[None]:
+    """Collect an error that concerns one key or one shard."""
+    try:
+        yield
+    except (UnreadableEntry, Unsettled) as error:
+        failures.append(error)
