@@ -13,6 +13,9 @@ from typing import Any
 __all__ = ["uninterrupted"]
 
 _TIME_LIMITS = [getattr(signal, name) for name in ("SIGUSR1", "SIGALRM") if hasattr(signal, name)]
+#: The handlers that the main thread has put aside. Swapping them is slow, so an inner block leaves
+#: that to the outer one.
+_set_aside: dict[int, Any] = {}
 
 
 @contextlib.contextmanager
@@ -21,13 +24,16 @@ def uninterrupted() -> Iterator[None]:
     handlers: dict[int, Any] = {}
     caught: list[tuple[int, Any]] = []
     try:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not _set_aside:
             for number in _TIME_LIMITS:
                 if callable(handler := signal.getsignal(number)):
                     handlers[number] = handler
                     signal.signal(number, lambda *arguments: caught.append(arguments))
+            _set_aside.update(handlers)
         yield
     finally:
+        if handlers:
+            _set_aside.clear()
         for number, handler in handlers.items():
             signal.signal(number, handler)
         for number, frame in caught:
