@@ -1,10 +1,12 @@
 import itertools
+import os
+import signal
 import threading
 from datetime import timedelta
 
 import pytest
 from celery import states
-from celery.exceptions import TimeoutError
+from celery.exceptions import SoftTimeLimitExceeded, TimeoutError
 
 from kubemq_celery_backend import _value_channel
 from kubemq_celery_common import ConnectionFailed, KubeMQError, KubeMQWarning
@@ -224,9 +226,23 @@ def test_a_write_that_gets_nowhere_ends(make_app, writer, relay, monkeypatch):
         make_app(options, url=relay.url).backend.mark_as_done("t", 1)
 
 
-def test_forgetting_an_unknown_task_is_harmless(app):
-    app.AsyncResult("t").forget()
-    assert app.AsyncResult("t").state == states.PENDING
+def test_a_time_limit_strikes_only_once_the_write_is_over(app, make_app, relay):
+    def strike(number, frame):
+        raise SoftTimeLimitExceeded
+
+    def signal_meanwhile(name, request, forward):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        return forward()
+
+    relay.on_call = signal_meanwhile
+    before = signal.signal(signal.SIGUSR1, strike)
+    try:
+        for step in range(2):
+            with pytest.raises(SoftTimeLimitExceeded):
+                make_app(url=relay.url).backend.store_result("t", step, "PROGRESS")
+            assert (app.AsyncResult("t").info, signal.getsignal(signal.SIGUSR1)) == (step, strike)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_two_ids_never_share_a_result(app, writer):

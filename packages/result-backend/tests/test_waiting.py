@@ -5,6 +5,7 @@ import threading
 
 import grpc
 import pytest
+from celery.app.task import Context
 from celery.exceptions import TimeoutError
 
 from kubemq_celery_common import ConnectionFailed
@@ -51,6 +52,50 @@ def test_results_are_found_when_their_notices_are_lost(app, make_app, relay, sta
     for number in range(50):
         writer.mark_as_done(str(number), number)
     assert waiter.result(30) == list(range(50))
+
+
+def test_the_notices_of_a_chord_s_members_are_gathered_and_all_heard(
+    make_app, relay, start_waiting
+):
+    waiter, calls = start_waiting(group_of(make_app(NEVER_PEEK_AGAIN), 40).join_native), []
+    relay.on_call = lambda name, request, forward: calls.append(name) or forward()
+    writer = make_app(url=relay.url).backend
+    for number in range(40):
+        value = "x" * 20_000 if number == 7 else number
+        writer.store_result(str(number), value, "SUCCESS", request=Context(chord="body"))
+    assert waiter.result(30) == [*range(7), "x" * 20_000, *range(8, 40)]
+    assert calls.count("event") < 40
+
+
+EXITING_PROGRAM = """
+import sys, celery.app.task
+
+options = {"result_channel_prefix": sys.argv[2], "result_layout": "shared"}
+backend = celery.Celery(backend=sys.argv[1], result_backend_transport_options=options).backend
+backend.store_result("t", 1, "SUCCESS", request=celery.app.task.Context(chord="body"))
+"""
+
+
+@pytest.mark.parametrize("layout", ["shared"])
+def test_a_gathered_notice_is_sent_before_its_process_exits(
+    make_app, kubemq_url, kubemq_prefix, start_waiting
+):
+    waiter = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get)
+    subprocess.run([sys.executable, "-c", EXITING_PROGRAM, kubemq_url, kubemq_prefix], check=True)
+    assert waiter.result(30) == 1
+
+
+@pytest.mark.parametrize("layout", ["per-task"])
+def test_a_success_is_read_as_soon_as_it_is_heard_of(
+    app, make_app, writer, relay, stall_removal, pool, start_waiting
+):
+    writer.mark_as_started("t")
+    waiter, stall = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get), stall_removal()
+    write = pool.submit(make_app(url=relay.url).backend.mark_as_done, "t", 1)
+    assert stall.reached.wait(30)
+    assert (waiter.result(30), app.AsyncResult("t").state) == (1, "SUCCESS")
+    stall.resume.set()
+    write.result(30)
 
 
 def test_a_waiter_is_told_of_a_result_in_the_other_layout(make_app, other_layout, start_waiting):

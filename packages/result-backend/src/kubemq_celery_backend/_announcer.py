@@ -21,10 +21,10 @@ from ._notices import LARGEST_BODY, Notice, events_of, lone_event
 
 logger = logging.getLogger(__package__)
 
-#: Seconds for which a notice waits for others.
-_GATHER = 0.025
+#: Seconds for which a notice waits for others: if it is urgent, and if not.
+_GATHER, _GATHER_LONGER = 0.025, 0.1
 #: A caller who waits for each result needs four calls to cause the next. A write that follows
-#: sooner than that was waiting already, and this many of those make a writer busy.
+#: sooner than that was waiting already, and this many of those make a writer busy until it rests.
 _CALLS_TO_REACT, _BUSY_AFTER = 3, 8
 
 
@@ -37,6 +37,7 @@ class Announcer:
         self._gathered: list[Notice] = []
         self._sender: Background | None = None
         self._last_write, self._haste = 0.0, 0
+        self._patience = _GATHER
 
     def tell(self, notice: Notice) -> None:
         self._publish(lone_event(self._subject, _trimmed(notice)))
@@ -45,12 +46,14 @@ class Announcer:
         """Call this right after the write, which began at that time by the monotonic clock."""
         with self._lock:
             now, idle = time.monotonic(), write_began - self._last_write
-            step = 1 if idle < _CALLS_TO_REACT * (now - write_began) else -1
-            self._haste = (
-                0 if idle > _GATHER / 2 else min(max(self._haste + step, 0), 2 * _BUSY_AFTER)
-            )
+            if idle > _GATHER / 2:
+                self._haste = 0
+            elif self._haste < _BUSY_AFTER:
+                hasty = idle < _CALLS_TO_REACT * (now - write_began)
+                self._haste = max(self._haste + (1 if hasty else -1), 0)
             self._last_write = now
             if self._haste >= _BUSY_AFTER or not urgent:
+                self._patience = _GATHER if urgent else _GATHER_LONGER
                 self._gather(_trimmed(notice))
                 return
         self.tell(notice)
@@ -71,7 +74,7 @@ class Announcer:
         sender = self._sender
         assert sender
         while True:
-            sender.wait(_GATHER)
+            sender.wait(self._patience)
             with self._lock:
                 notices, self._gathered = self._gathered, []
                 if not notices:
