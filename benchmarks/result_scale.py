@@ -24,6 +24,7 @@ from dataclasses import replace
 from celery import Celery, states
 
 from kubemq_celery_backend import _shards
+from kubemq_celery_backend._cache import Cache
 from kubemq_celery_backend._entries import Entry, Kind
 from kubemq_celery_backend._packs import SHARDS
 from pytest_kubemq import KubeMQProcess
@@ -33,7 +34,7 @@ from .result_cost import new_id, usage
 #: What an inbox holds on average when a writer finds it due.
 ROUND = SHARDS * (_shards._PACK_AT + _shards._CHECK_ONE_IN)
 READERS = 15
-POLLS = 10_000
+WARM_UP, POLLS = 500, 5000
 
 #: Prints the milliseconds from a new app's first call to the value, connecting included.
 READER = """
@@ -99,25 +100,34 @@ def heap(server):
         return float(re.search(rb"\ngo_memstats_next_gc_bytes (\S+)", reply.read())[1]) / 2
 
 
-def polling(server, backend):
-    def poll(count):
+def polling(server, layout):
+    """Print what polls leave on the server. Each peeks again, as if others had written since."""
+    options = {"result_layout": layout}
+    backend = Celery(backend=server.url, result_backend_transport_options=options).backend
+    backend._store.surveyor._views = Cache(0)
+    backend.mark_as_started(running := new_id())
+    files = usage(server)[0]
+    assert {backend.get_state(new_id()) for _ in range(300)} == {states.PENDING}
+    print(f"\n{layout}: 300 unknown IDs left {usage(server)[0] - files:+} files.")
+    for what, task, state in [
+        ("unknown IDs", new_id, states.PENDING),
+        ("a running task", lambda: running, states.STARTED),
+    ]:
         times = []
-        for _ in range(count):
+        for number in range(-WARM_UP, POLLS):
+            if number == 0:
+                before = (*usage(server), heap(server))
             started = time.perf_counter()
-            assert backend.get_state(new_id()) == states.PENDING
+            assert backend.get_state(task()) == state
             times.append((time.perf_counter() - started) * 1000)
-        return statistics.median(times)
-
-    poll(500)
-    before = (*usage(server), heap(server))
-    median = poll(POLLS)
-    after = (*usage(server), heap(server))
-    files, memory, disk, used = (new - old for old, new in zip(before, after, strict=True))
-    print(
-        f"\n{POLLS:,} polls of unknown IDs took {median:.1f} ms each, and left {files:+} files. "
-        f"For each: {memory * 2**20 / POLLS:+.0f} bytes resident, {used / POLLS:+.0f} of heap, "
-        f"{disk * 2**20 / POLLS:+.0f} on disk."
-    )
+        after = (*usage(server), heap(server))
+        files, memory, disk, used = (new - old for old, new in zip(before, after, strict=True))
+        print(
+            f"{POLLS:,} polls of {what} took {statistics.median(times):.1f} ms each, and left "
+            f"{files:+} files. For each: {memory * 2**20 / POLLS:+.0f} bytes resident, "
+            f"{used / POLLS:+.0f} of heap, {disk * 2**20 / POLLS:+.0f} on disk.",
+            flush=True,
+        )
 
 
 @contextlib.contextmanager
@@ -154,7 +164,9 @@ def main():
                 label = f"After {signal}: up in {time.perf_counter() - started:.1f} s"
                 report(label, server, stored, options.size)
         verify(backend, stored, options.size)
-        polling(server, backend)
+        polling(server, "shared")
+    with KubeMQProcess(binary) as server:
+        polling(server, "per-task")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Tasks with results, on each layout and on Redis, interleaved and repeated. Linux only.
 
 KUBEMQ_SERVER_BIN=/path/to/kubemq python -m benchmarks.result_speed
+
+The target `released` is the last release, from the clone's history. It has only one layout.
 """
 
 import argparse
@@ -13,13 +15,20 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
+
+from tests.support import released
 
 from . import servers
 
-TARGETS = ["shared", "per-task", "redis"]
+TARGETS = ["shared", "per-task", "released", "redis"]
 MEASURES = ["drain", "long-drain", "round-trip", "chord", "large-chord", "aget"]
-#: These would leave the per-task layout's server without files.
-TOO_LARGE = {"long-drain", "large-chord"}
+#: The large measures would leave the per-task layout's server without files.
+SKIPPED = {
+    "long-drain": {"per-task", "released"},
+    "large-chord": {"per-task", "released"},
+    "aget": {"released", "redis"},
+}
 
 
 def run_here(name):
@@ -38,7 +47,10 @@ def run_here(name):
     def round_trips():
         with rig.workers():
             trips = [measures.timed(lambda: stored.delay().get(60)) for _ in range(320)][20:]
-        return {"delay().get(), median, ms": statistics.median(trips)}
+        return {
+            "delay().get(), median, ms": statistics.median(trips),
+            "delay().get(), p99, ms": measures.p99(trips),
+        }
 
     async def await_many():
         from kubemq_celery_backend import aget
@@ -76,9 +88,11 @@ def run_apart(name, target):
     start = servers.redis if target == "redis" else servers.kubemq
     with start() as url, tempfile.TemporaryDirectory() as folder:
         config = {"broker_url": url, "result_backend": url}
-        if target != "redis":
+        if target in ("shared", "per-task"):
             config["result_backend_transport_options"] = {"result_layout": target}
         env = {**os.environ, "BENCH_CONFIG": json.dumps(config), "BENCH_FOLDER": folder}
+        if target == "released":
+            env["PYTHONPATH"] = os.pathsep.join(map(str, released.unpack(Path(folder))))
         command = [sys.executable, "-m", __spec__.name, "--here", name]
         return json.loads(subprocess.check_output(command, env=env))
 
@@ -106,10 +120,9 @@ def main():
         sys.exit("\n".join(missing))
     print(f"| Median (range) | {' | '.join(options.on)} |\n|---|{'---|' * len(options.on)}")
     for name in options.only:
-        skipped = "redis" if name == "aget" else "per-task" if name in TOO_LARGE else None
         figures = {}
         for _ in range(options.rounds):
-            for target in (each for each in options.on if each != skipped):
+            for target in (each for each in options.on if each not in SKIPPED.get(name, ())):
                 for label, value in run_apart(name, target).items():
                     figures.setdefault(label, {}).setdefault(target, []).append(value)
         for label, values in figures.items():
