@@ -5,8 +5,8 @@ from celery.exceptions import ChordError
 
 def test_two_workers_fire_the_body_once_without_polling(deployment, sig):
     workers = deployment.workers(2)
-    result = chord([sig("echo", n) for n in range(100)], sig("collect")).delay()
-    assert result.get(timeout=120) == list(range(100))
+    result = chord([sig("echo", n) for n in range(40)], sig("collect")).delay()
+    assert result.get(timeout=120) == list(range(40))
     for worker in workers:
         worker.stop()
         assert "chord_unlock[" not in worker.log

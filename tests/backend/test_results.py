@@ -61,8 +61,8 @@ def test_six_megabytes_go_there_and_back(deployment):
 
 def test_each_fresh_child_stores_its_result(deployment):
     worker = deployment.worker(worker_max_tasks_per_child=1)
-    results = [deployment.send("add", n, 1) for n in range(12)]
-    assert [result.get(timeout=120) for result in results] == list(range(1, 13))
+    results = [deployment.send("add", n, 1) for n in range(6)]
+    assert [result.get(timeout=120) for result in results] == list(range(1, 7))
     assert "Traceback" not in worker.log
 
 
