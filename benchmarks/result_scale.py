@@ -106,6 +106,7 @@ def polling(server, layout):
     backend = Celery(backend=server.url, result_backend_transport_options=options).backend
     backend._store.surveyor._views = Cache(0)
     backend.mark_as_started(running := new_id())
+    backend.get_state(running)  # The first read opens a connection inside the server.
     files = usage(server)[0]
     assert {backend.get_state(new_id()) for _ in range(300)} == {states.PENDING}
     print(f"\n{layout}: 300 unknown IDs left {usage(server)[0] - files:+} files.")
