@@ -43,7 +43,7 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
             logger.error(KEY_PREFIX_WARNING.format(prefix))
         queues = map(QueueSpec.of, consumer.app.amqp.queues.consume_from.values())
         with contextlib.suppress(Refused):  # The consumer is about to be refused too, and says so.
-            uncover(server.client, [queue for queue in queues if not queue.temporary])
+            uncover(server, [queue for queue in queues if not queue.temporary])
 
     def info(self, consumer: Any) -> dict[str, Any]:
         """Replace the broker section of ``inspect stats``, where Celery's shows the token."""

@@ -25,7 +25,7 @@ from .._model.routing import QueueSpec
 from .._store.counts import heads, live_leases
 from .._store.queues import Queues
 from .._upkeep.canary import REMEDY, look_at_canary
-from .._upkeep.losses import drop_fillers, losses, uncover
+from .._upkeep.losses import losses, uncover
 from .connecting import app_queues, connect, has_stored_results, known_queues
 
 #: With this many, the server takes about a minute to start.
@@ -168,10 +168,8 @@ def _backend(app: Any) -> Iterator[Finding]:
 
 
 def _losses(server: Queues, queues: list[QueueSpec]) -> Iterator[Finding]:
-    uncovered = uncover(server.client, queues)
-    census = take_census(server.client)
-    drop_fillers(server.client, uncovered)
-    if census is None:
+    uncover(server, queues)
+    if (census := take_census(server.client)) is None:
         return
     names = {*server.known(), *(queue.name for queue in queues)}
     channels = [channel for name in names for channel in lasting(name) + rungs(name)]

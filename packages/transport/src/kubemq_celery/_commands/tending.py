@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from .._model.records import queue_record
 from .._store.queues import Queues
-from .._upkeep.losses import drop_fillers, uncover
+from .._upkeep.losses import uncover
 from .._upkeep.service import Upkeep
 from .connecting import app_queues
 from .watching import watch
@@ -34,7 +34,5 @@ def _prepare(app: Any, server: Queues) -> Upkeep:
     queues = app_queues(app)
     for queue in queues:
         server.registry.put(queue_record(queue.name))
-    uncovered = uncover(server.client, queues)
-    upkeep = Upkeep(server)
-    drop_fillers(server.client, uncovered)
-    return upkeep
+    uncover(server, queues)
+    return Upkeep(server)

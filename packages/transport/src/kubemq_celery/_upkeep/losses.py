@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kubemq_celery_common.census import Census, take_census
-from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
 from .._model.records import Record
 from .._model.routing import QueueSpec
 from .._store.pager import Page
+from .._store.queues import Queues
 from .._store.registry import Registry
 from .._store.walk import walk
 
@@ -39,33 +39,33 @@ class Loss(NamedTuple):
         )
 
 
-def uncover(client: Client, queues: Iterable[QueueSpec]) -> list[str]:
-    """Send a filler to each channel that the server does not report on, and return those.
+def uncover(server: Queues, queues: Iterable[QueueSpec]) -> None:
+    """Put on record the losses of channels whose messages have all aged out.
 
-    It leaves out a channel whose messages have all aged out, until that has one again.
+    The server does not report on such a channel until it has a message again, so it gets a filler.
     """
-    census = take_census(client)
-    channels = (channel for queue in queues for channel in queue.channels)
-    hidden = [channel for channel in channels if census is not None and channel not in census]
+    client, channels = server.client, (name for queue in queues for name in queue.channels)
+    before = take_census(client)
+    hidden = [channel for channel in channels if before is not None and channel not in before]
     for channel in hidden:
         client.send(Message(channel, b"", metadata=env.FILLER))
-    return hidden
+    if not hidden or (census := take_census(client)) is None:
+        return
 
-
-def drop_fillers(client: Client, channels: Iterable[str]) -> None:
-    """Tidy up after `uncover`, where no consumer is about to."""
-
-    def drop(page: Page) -> None:
+    def drop_filler(page: Page) -> None:
         page.ack([each for each in page.messages if each.metadata == env.FILLER])
 
-    for channel in channels:
-        list(walk(client, channel, 1, drop))
+    for channel in hidden:
+        if dropped := census[channel].dropped:
+            server.registry.put(Record("loss", channel, (dropped, True)))
+        if census[channel].waiting:
+            list(walk(client, channel, 1, drop_filler))
 
 
 def losses(census: Census, channels: Iterable[str], registry: Registry) -> list[Loss]:
-    """Return the loss that each channel shows, or else the largest on record."""
+    """Return the loss that each channel shows, or else the last on record."""
     found = {}
-    for record in sorted(registry.all("loss"), key=lambda record: record.fields):
+    for record, _ in sorted(registry.all("loss").items(), key=lambda item: item[1]):
         found[record.subject] = Loss(record.subject, *record.fields)
     for channel in channels:
         if (holding := census[channel]).dropped:
