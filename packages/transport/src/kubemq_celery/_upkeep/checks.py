@@ -1,7 +1,6 @@
 """The upkeep that starts from a census of the server: renewal, and warnings of what goes wrong."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 
 from kubemq_celery_common.census import Census, take_census
@@ -18,8 +17,8 @@ from .stranding import StrandingCheck
 logger = logging.getLogger(__name__)
 
 _EVERY = 5.0
-#: The server scans all its channels for a census, and may spend this share of its time on that.
-_SHARE = 1 / 500
+#: A census takes the server 20 to 40 µs for each channel, so this is about 500 times as long.
+_PER_CHANNEL = 0.015
 #: However long they take, there are this many in one retention.
 _FEWEST = 8
 
@@ -33,7 +32,7 @@ class Checks:
         self._losses = LossCheck(queues.registry)
         self._stranding = StrandingCheck(queues.client)
         self._renewal = Renewal(queues)
-        self._cost = 0.0
+        self._channel_count = 0
         self._warned_of_canary = False
 
     def repeat(self, duty: Duty) -> None:
@@ -41,7 +40,7 @@ class Checks:
             duty.sleep(1)
             return
         self.report_first_census()
-        pause = max(_EVERY, self._cost / _SHARE)
+        pause = max(_EVERY, self._channel_count * _PER_CHANNEL)
         duty.sleep(min(pause, self._queues.settings.server_retention / _FEWEST))
         if not duty.stopping:
             self.run(duty)
@@ -53,7 +52,7 @@ class Checks:
             self._first_census = None
 
     def run(self, duty: Duty) -> None:
-        started, known = time.monotonic(), self._queues.known()
+        known = self._queues.known()
         if (census := take_census(self._queues.client)) is None:
             self._renewal.run(duty, self._channels_in_use(known))
             return
@@ -63,7 +62,7 @@ class Checks:
         waiting = [
             name for each in known for name in channels.lasting(each) if census[name].waiting
         ]
-        self._cost = time.monotonic() - started
+        self._channel_count = len(census)
         self._renewal.run(duty, waiting)
         self._check_canary(census)
 
