@@ -79,11 +79,16 @@ def test_killing_list_or_cancel_loses_nothing(deployment):
 def test_listing_beside_a_worker_runs_each_task_once_and_none_early(deployment):
     deployment.worker(pool="solo")
     eta = datetime.now(timezone.utc) + timedelta(seconds=20)
+    on_the_ladder = set()
     for key in range(600):
-        deployment.send("work", key, eta=eta)
+        sent = deployment.send("work", key, eta=eta)
+        # A later one may be in the server's own delay, where nothing can see it.
+        if datetime.now(timezone.utc) < eta - timedelta(seconds=13):
+            on_the_ladder.add(sent.id)
     for _ in range(2):
-        rows = listed(deployment, "--limit", "0")
+        ids = [row["id"] for row in listed(deployment, "--limit", "0")]
+        assert len(set(ids)) == len(ids)
         if datetime.now(timezone.utc) < eta - timedelta(seconds=3):
-            assert len({row["id"] for row in rows}) == len(rows) == 600
+            assert set(ids) >= on_the_ladder
     assert min(each["at"] for each in deployment.wait_for_count(600)) >= eta.timestamp()
     assert sorted(deployment.ran()) == list(range(600))

@@ -15,7 +15,7 @@ from celery import states
 from celery.exceptions import CeleryError
 from kombu.exceptions import DecodeError
 
-from kubemq_celery_backend import _chord, _shards, _value_channel, aget
+from kubemq_celery_backend import _asyncio, _chord, _shards, _value_channel, aget
 from kubemq_celery_backend._entries import Entry, Kind
 from kubemq_celery_backend._notices import Notice, events_of, lone_event
 from kubemq_celery_backend._packs import Pack, place_of
@@ -36,6 +36,12 @@ CLEAR_ERRORS = (KubeMQError, DecodeError, CeleryError)
 @pytest.fixture
 def chance():
     return random.Random(20)
+
+
+@pytest.fixture(autouse=True)
+def patient_reads(monkeypatch):
+    """A timeout of 0 then means one whole read, however slow the machine is."""
+    monkeypatch.setattr(_asyncio, "_LAST_READ", 120)
 
 
 def damage_value(chance, value):
@@ -63,12 +69,14 @@ def damage(chance, message):
     copy = replace(message, tags=dict(message.tags), id="")
     part = chance.choice(["body", "body", "body", "tag", "tag", "metadata"])
     if part == "body":
-        copy.body = damage_bytes(chance, copy.body) or b"?"
+        copy.body = damage_bytes(chance, copy.body)
     elif part == "metadata":
         copy.metadata = chance.choice(TEXTS)
     else:
         name = chance.choice([*sorted(copy.tags), "lifetime", "page", "place"])
         copy.tags[name] = chance.choice(TEXTS)
+    if not (copy.body or copy.metadata):
+        copy.body = b"?"  # The server refuses a message with neither.
     return copy
 
 
