@@ -77,7 +77,7 @@ def test_killing_list_or_cancel_loses_nothing(deployment):
 
 
 def test_listing_beside_a_worker_runs_each_task_once_and_none_early(deployment):
-    deployment.worker(pool="solo")
+    deployment.worker()
     eta = datetime.now(timezone.utc) + timedelta(seconds=20)
     on_the_ladder = set()
     for key in range(600):
