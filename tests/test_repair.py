@@ -30,7 +30,7 @@ def crash_while_holding(deployment, broker, queue, keys):
         broker.restart(kill=True)
 
 
-@pytest.mark.parametrize("folder", ["store", "host"])
+@pytest.mark.parametrize("folder", ["store", pytest.param("host", marks=pytest.mark.slow)])
 def test_stranded_tasks_run_once_and_finished_ones_not_again(deployment, own_broker, folder):
     other = deployment.name("other")
     worker = deployment.worker("-Q", other)

@@ -45,6 +45,17 @@ jobs:
           python-version: "3.13"
       - run: make test ARGS=--kubemq=container
 
+  guarantee:
+    name: each fault at each step
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: make test JOBS=2 ARGS="-m slow tests/guarantee"
+
   lint:
     runs-on: ubuntu-latest
     timeout-minutes: 15

@@ -1,7 +1,8 @@
 """The guarantee, step by step: whichever call fails, in whichever way, every task is still run.
 
 A scene is first played with no fault, to learn its calls. It is then played again for each of those
-calls with each fault. The slow run also spoils a call when it recurs.
+calls with each fault. The quick run plays half of those cases, two faults for each call. The slow
+run plays the other half, and also spoils a call when it recurs.
 """
 
 import multiprocessing
@@ -29,11 +30,17 @@ def processes():
         yield pool
 
 
-@pytest.mark.parametrize("occurrence", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("occurrence", "half"),
+    [(1, 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 1), (2, 0), (2, 1)])],
+)
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.__name__)
 def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
-    own_broker, processes, scene, occurrence
+    own_broker, processes, scene, occurrence, half
 ):
+    def faults(name):
+        return FAULTS[(len(name) + len(scene.__name__) + half) % 2 :: 2]
+
     binary = None if isinstance(own_broker, FakeKubeMQ) else os.environ["KUBEMQ_SERVER_BIN"]
     plain = processes.submit(play, binary, scene, (None, None)).result()
     assert set(plain.finished.values()) == {1}
@@ -42,7 +49,7 @@ def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
         for name, number in plain.steps
         if number == occurrence and (scene is taking or name not in BACKGROUND)
     ]
-    cases = [(step, fault) for step in steps for fault in FAULTS]
+    cases = [(step, fault) for step in steps for fault in faults(step[0])]
     struck = set()
     for case, outcome in zip(
         cases, processes.map(partial(play, binary, scene), cases), strict=True
@@ -53,4 +60,4 @@ def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
         if case[0] in outcome.steps:
             struck.add((case[0][0], case[1]))
     if occurrence == 1:
-        assert struck >= {(name, fault) for name in SCENES[scene] for fault in FAULTS}
+        assert struck >= {(name, fault) for name in SCENES[scene] for fault in faults(name)}
