@@ -27,6 +27,40 @@ for n in range(int(forks)):
 assert app.send_task("add", [1, 1]).get(timeout=30) == 2
 """
 
+FORKS_WHILE_WAITING = """
+import contextlib, os, sys, threading
+from celery import Celery
+from celery.exceptions import TimeoutError
+import kubemq_celery
+
+app = Celery(backend=sys.argv[1])
+
+def wait(timeout, on_interval=None):
+    with contextlib.suppress(TimeoutError):
+        app.AsyncResult(sys.argv[2]).get(timeout, interval=0.2, on_interval=on_interval)
+
+waiting = threading.Event()
+threading.Thread(target=wait, args=[600, waiting.set], daemon=True).start()
+waiting.wait()
+statuses = set()
+for _ in range(12):
+    children = []
+    for _ in range(5):
+        if not (pid := os.fork()):
+            wait(0.25)
+            os._exit(0)
+        children.append(pid)
+    statuses |= {os.waitpid(pid, 0)[1] for pid in children}
+print(statuses, flush=True)
+os._exit(0)
+"""
+
+
+def test_children_forked_while_a_thread_waits_are_not_aborted(kubemq_url, kubemq_prefix):
+    command = [sys.executable, "-c", FORKS_WHILE_WAITING, kubemq_url, kubemq_prefix + "task"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "{0}\n", done.stderr
+
 
 @sized("tasks", 20, 100)
 def test_children_that_are_replaced_after_each_task_publish_and_store(deployment, tasks):

@@ -18,6 +18,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 from kubemq.grpc.kubemq_pb2_grpc import kubemqStub
 
 from . import _wire
+from ._forks import protect_children
 from .errors import (
     AuthenticationFailed,
     ConfigurationError,
@@ -107,6 +108,7 @@ class Link:
     @uninterrupted()
     def __init__(self, settings: Settings) -> None:
         _adapt_to_green_threads()
+        protect_children()
         self.settings = settings
         self.pid = os.getpid()
         self.queues_id = client_id(settings.client_id_prefix, "queues")
