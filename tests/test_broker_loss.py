@@ -138,22 +138,24 @@ def test_workers_and_producers_fail_over(deployment, kubemq_address):
     assert f"Connected to {deployment.url}" in worker.log
 
 
-def test_stranded_messages_are_reported(deployment):
+@pytest.fixture
+def one_stranded(deployment):
+    """The queue counts a message that no worker can get."""
     client = Client(Settings.read(deployment.url, {}))
     with client.downstream() as holder:
         client.send(Message(deployment.queue, b"held"))
         assert holder.get(deployment.queue).messages
-        worker = deployment.worker()
-        deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
+        yield
+
+
+def test_stranded_messages_are_reported(deployment, one_stranded):
+    worker = deployment.worker()
+    deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
 
 
 @pytest.mark.kubemq(only="fake")
-def test_one_slow_census_does_not_put_off_the_next(deployment, kubemq_broker):
-    client = Client(Settings.read(deployment.url, {}))
-    with client.downstream() as holder:
-        client.send(Message(deployment.queue, b"held"))
-        assert holder.get(deployment.queue).messages
-        worker = deployment.worker(pool="solo")
-        with kubemq_broker.stall():
-            time.sleep(6.5)  # The length of the stall, within which a census is due.
-        deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
+def test_one_slow_census_does_not_put_off_the_next(deployment, kubemq_broker, one_stranded):
+    worker = deployment.worker(pool="solo")
+    with kubemq_broker.stall():
+        time.sleep(6.5)  # The length of the stall, within which a census is due.
+    deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
