@@ -47,7 +47,8 @@ class Interposer(grpc.GenericRpcHandler):
         self._target = self._fault = self._counts = None
         self._lock = threading.Lock()
         self._calls = set()
-        self._channel = grpc.insecure_channel(address, _UNLIMITED)
+        self._address = address
+        self._channels = {}
         self._threads = ThreadPoolExecutor(1000)
         self._server = grpc.server(self._threads, [self], options=_UNLIMITED)
         self.url = f"kubemq://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
@@ -60,7 +61,8 @@ class Interposer(grpc.GenericRpcHandler):
         self.kill()
         self._server.stop(None).wait()
         self._threads.shutdown()
-        self._channel.close()
+        for channel in self._channels.values():
+            channel.close()
 
     def arm(self, step=None, fault=None):
         self._target, self._fault, self._counts = step, fault, Counter()
@@ -84,6 +86,13 @@ class Interposer(grpc.GenericRpcHandler):
         if path.endswith("SubscribeToEvents"):
             return grpc.unary_stream_rpc_method_handler(lambda *a: self._subscribe(path, *a))
         return grpc.unary_unary_rpc_method_handler(lambda *a: self._unary(path, *a))
+
+    def _channel(self, context):
+        """Each client connection has its own to the server, and so its own node of a cluster."""
+        with self._lock:
+            if (peer := context.peer()) not in self._channels:
+                self._channels[peer] = grpc.insecure_channel(self._address, _UNLIMITED)
+            return self._channels[peer]
 
     def _fault_at(self, name):
         with self._lock:
@@ -133,7 +142,7 @@ class Interposer(grpc.GenericRpcHandler):
 
     def _unary(self, path, data, context):
         fault = self._before(path, data, context)
-        method = self._channel.unary_unary(path)
+        method = self._channel(context).unary_unary(path)
         with self._upstream(lambda: method.future(data), context, fault != HANG) as call:
             reply = call.result()
         if fault == LOST_REPLY:
@@ -142,7 +151,8 @@ class Interposer(grpc.GenericRpcHandler):
 
     def _subscribe(self, path, data, context):
         fault = self._before(path, data, context)
-        with self._upstream(lambda: self._channel.unary_stream(path)(data), context) as call:
+        method = self._channel(context).unary_stream(path)
+        with self._upstream(lambda: method(data), context) as call:
             for event in call:
                 if fault == LOST_REPLY:
                     context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
@@ -151,7 +161,7 @@ class Interposer(grpc.GenericRpcHandler):
     def _downstream(self, path, requests, context):
         """Requests go on one at a time, each followed by a barrier if it has no reply."""
         outbox, roles = queue.SimpleQueue(), {}
-        method = self._channel.stream_stream(
+        method = self._channel(context).stream_stream(
             path,
             pb.QueuesDownstreamRequest.SerializeToString,
             pb.QueuesDownstreamResponse.FromString,
