@@ -13,7 +13,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from pytest_kubemq import BrokerError, FakeKubeMQ
 
-pytestmark = pytest.mark.kubemq(only="fake")
+pytestmark = pytest.mark.kubemq(only="fake", profile="community")
 
 
 def bodies(messages):

@@ -20,6 +20,7 @@ PYTHON_PATH = os.pathsep.join(map(os.path.abspath, sys.path))
 def run(pytester, monkeypatch):
     """Runs pytest on some source, in a process that has no plugin but this one."""
     monkeypatch.delenv("PYTEST_KUBEMQ", raising=False)
+    monkeypatch.delenv("PYTEST_KUBEMQ_PROFILE", raising=False)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTHONPATH", PYTHON_PATH)
 
@@ -100,6 +101,24 @@ def test_a_bad_mode_is_a_usage_error_that_names_its_source(run, monkeypatch):
     monkeypatch.delenv("KUBEMQ_SERVER_BIN", raising=False)
     result = run(USES_BROKER, "--kubemq=process")
     result.stderr.fnmatch_lines(["ERROR: --kubemq: *KUBEMQ_SERVER_BIN"])
+
+
+def test_the_profile_is_chosen_like_the_mode_and_a_marker_beats_it(run, monkeypatch, server):
+    source = """
+        import pytest
+
+        def test_unmarked(kubemq_broker):
+            assert kubemq_broker.profile == "current"
+
+        @pytest.mark.kubemq(profile="community")
+        def test_marked(kubemq_broker):
+            assert kubemq_broker.profile == "community"
+    """
+    monkeypatch.setenv("PYTEST_KUBEMQ_PROFILE", "Current")
+    run(source, f"--kubemq={server.address}").assert_outcomes(passed=1, skipped=1)
+    monkeypatch.setenv("PYTEST_KUBEMQ_PROFILE", "next")
+    run(source, "--kubemq-profile=current").assert_outcomes(passed=2)
+    run(source).stderr.fnmatch_lines(["ERROR: PYTEST_KUBEMQ_PROFILE: *community or current*'next'"])
 
 
 def test_a_server_that_is_down_is_reported_without_a_traceback(run, server):

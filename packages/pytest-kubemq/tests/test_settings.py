@@ -18,6 +18,7 @@ def test_settings_are_read_as_people_type_them():
         ({"max_delay_seconds": True}, "max_delay_seconds must be a whole number"),
         ({"retention_seconds": 0}, "retention_seconds must be more than 0 seconds"),
         ({"transaction_timeout": "nan"}, "transaction_timeout must be a number of seconds"),
+        ({"profile": "next"}, "profile must be community or current, not 'next'"),
         ({"token": " "}, "token must be some text"),
         ({"tls_cert_file": "missing.pem"}, "tls_cert_file must be an existing file"),
         ({"tls_cert_file": __file__}, "tls_cert_file and tls_key_file must be given together"),
@@ -33,6 +34,15 @@ def test_a_bad_setting_is_named(given, complaint):
 def test_a_real_server_gets_only_the_changed_settings_in_its_own_units():
     settings = Settings.read({"retention_seconds": 120, "max_delay_seconds": 43200})
     assert settings.server_environment() == {"STORE_MAX_RETENTION": "2"}
+
+
+def test_a_profile_changes_defaults_and_both_images_are_told_the_size():
+    settings = Settings.read({"profile": "current", "max_number_of_messages": 7})
+    assert settings.server_environment() == {
+        "QUEUE_MAX_NUMBER_OF_MESSAGES": "7",
+        "GRPC_BODY_LIMIT": "4194304",
+        "CONNECTORS_GRPC_BODY_LIMIT": "4194304",
+    }
 
 
 @pytest.mark.parametrize("given", [{"retention_seconds": 90}, {"token": "secret"}])

@@ -4,12 +4,12 @@ import abc
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import grpc
 
 from ._real_time import monotonic
-from ._settings import Settings, checked, seconds
+from ._settings import COMMUNITY, Settings, checked, seconds
 from ._wire import BOOKKEEPING, SERVICE, QueuesInfoRequest, QueuesInfoResponse
 
 if TYPE_CHECKING:
@@ -30,6 +30,15 @@ _FAKE_ONLY = frozenset(
 
 class BrokerError(RuntimeError):
     """A broker could not be started or reached."""
+
+
+class Series(NamedTuple):
+    """The labels that a server's metrics have in common for one use of one channel."""
+
+    client_id: str
+    channel: str
+    #: The pattern and the side, such as ``queues/send`` or ``events_store/receive``.
+    kind: str
 
 
 class Broker(abc.ABC):
@@ -71,6 +80,16 @@ class Broker(abc.ABC):
         """The address as a Celery or Kombu URL. It carries no token."""
         scheme = "kubemq+tls" if self._settings.tls_cert_file else "kubemq"
         return f"{scheme}://{self.address}"
+
+    @property
+    def profile(self) -> str:
+        """``community``, or ``current`` for a cluster that has no QueuesInfo."""
+        return self._settings.profile
+
+    @property
+    def _direct_address(self) -> str:
+        """Where the kit's own calls go: to the server itself, if a proxy stands in front of it."""
+        return self.address
 
     def __enter__(self: _B) -> _B:
         self.start()
@@ -140,9 +159,9 @@ class Broker(abc.ABC):
         options.append(("grpc.enable_http_proxy", 0))
         if authority := self._settings.tls_ca_file or self._settings.tls_cert_file:
             credentials = grpc.ssl_channel_credentials(Path(authority).read_bytes())
-            channel = grpc.secure_channel(self.address, credentials, options)
+            channel = grpc.secure_channel(self._direct_address, credentials, options)
         else:
-            channel = grpc.insecure_channel(self.address, options)
+            channel = grpc.insecure_channel(self._direct_address, options)
         with channel:
             try:
                 call: Any = channel.unary_unary(f"/{SERVICE}/{method}")
@@ -156,8 +175,8 @@ class Broker(abc.ABC):
 class RunningKubeMQ(Broker):
     """A server that someone else starts and stops."""
 
-    def __init__(self, address: str) -> None:
-        super().__init__(Settings())
+    def __init__(self, address: str, profile: str = COMMUNITY) -> None:
+        super().__init__(Settings.read({"profile": profile}))
         self._address = address
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from ._settings import DEFAULT_PORT, Settings, UnsupportedSetting
+from ._settings import COMMUNITY, DEFAULT_PORT, Settings, UnsupportedSetting
 
 if TYPE_CHECKING:
     from ._broker import Broker
@@ -40,13 +40,16 @@ class Supplier:
     """Supplies the brokers of one pytest process. Brokers are imported only when one is needed."""
 
     mode: str
+    profile: str = COMMUNITY
     _shared: "Broker | None" = None
     _spare: "KubeMQProcess | None" = None
 
     @contextlib.contextmanager
     def broker(self, settings: Mapping[str, object]) -> Iterator["Broker"]:
         """A running broker, or UnsupportedSetting if this mode has none with such settings."""
-        changed = Settings.read(settings).changed()
+        settings = {**settings, "profile": settings.get("profile") or self.profile}
+        wanted, usual = Settings.read(settings), Settings.read(self._usual)
+        changed = [name for name, value in vars(wanted).items() if value != getattr(usual, name)]
         if self.mode == "fake":
             from ._fake.server import FakeKubeMQ
 
@@ -56,6 +59,8 @@ class Supplier:
         elif not changed:
             yield self._shared_broker()
             return
+        elif "profile" in changed:
+            raise UnsupportedSetting(f"needs a {wanted.profile} server, not a {self.profile} one")
         elif self.mode == "container":
             own = self._container(settings)
         else:
@@ -69,6 +74,11 @@ class Supplier:
                 broker.__exit__()
         self._shared = self._spare = None
 
+    @property
+    def _usual(self) -> Mapping[str, object]:
+        """The settings of a test that has no marker."""
+        return {"profile": self.profile}
+
     def _process(self, settings: Mapping[str, object]) -> "KubeMQProcess":
         from ._process import KubeMQProcess
 
@@ -76,7 +86,8 @@ class Supplier:
 
     def _default_process(self) -> "KubeMQProcess":
         """A server takes seconds to start, so the next one starts while this one is in use."""
-        process, self._spare = self._spare or self._process({}), self._process({})
+        process = self._spare or self._process(self._usual)
+        self._spare = self._process(self._usual)
         self._spare._launch()
         return process
 
@@ -90,7 +101,10 @@ class Supplier:
         from ._broker import RunningKubeMQ
 
         if self._shared is None:
-            broker = self._container({}) if self.mode == "container" else RunningKubeMQ(self.mode)
+            if self.mode == "container":
+                broker = self._container(self._usual)
+            else:
+                broker = RunningKubeMQ(self.mode, self.profile)
             broker.start()
             broker._is_shared = True
             self._shared = broker

@@ -4,19 +4,18 @@ import contextlib
 import importlib.util
 import os
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from ._modes import Supplier, read_mode
 from ._real_time import real_time_in
-from ._settings import Settings, UnsupportedSetting
+from ._settings import COMMUNITY, Settings, UnsupportedSetting, checked, profile_name
 
 if TYPE_CHECKING:
     from ._broker import Broker
 
-_MODE_VARIABLE = "PYTEST_KUBEMQ"
 _SUPPLIER = pytest.StashKey[Supplier]()
 _APP = pytest.StashKey[Any]()
 _BROKER = pytest.StashKey["Broker"]()
@@ -26,6 +25,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     summary = "the KubeMQ broker to test on: fake (the default), process, container or HOST:PORT"
     parser.getgroup("kubemq").addoption("--kubemq", metavar="MODE", help=summary)
     parser.addini("kubemq", help=summary)
+    summary = "the kind of KubeMQ server to imitate or expect: community (the default) or current"
+    parser.getgroup("kubemq").addoption("--kubemq-profile", metavar="PROFILE", help=summary)
+    parser.addini("kubemq_profile", help=summary)
     parser.addini("kubemq_app", help="the project's Celery app, as MODULE:NAME")
 
 
@@ -35,18 +37,28 @@ def pytest_configure(config: pytest.Config) -> None:
         "kubemq(only=None, **settings): run only on the 'fake' or a 'real' KubeMQ broker, "
         "and give the broker these settings",
     )
+    mode = _choice(config, "kubemq", "fake", read_mode)
+    profile = _choice(
+        config, "kubemq_profile", COMMUNITY, lambda text: checked("the profile", text, profile_name)
+    )
+    config.stash[_SUPPLIER] = supplier = Supplier(mode, profile)
+    config.add_cleanup(supplier.close)
+
+
+def _choice(config: pytest.Config, name: str, default: str, read: Callable[[str], str]) -> str:
+    """Read an option, or else its variable, or else its ini setting."""
+    variable = f"PYTEST_{name.upper()}"
     choices = {
-        "--kubemq": config.getoption("kubemq"),
-        _MODE_VARIABLE: os.environ.get(_MODE_VARIABLE),
-        "the ini setting kubemq": config.getini("kubemq"),
-        "the default": "fake",
+        f"--{name.replace('_', '-')}": config.getoption(name),
+        variable: os.environ.get(variable),
+        f"the ini setting {name}": config.getini(name),
+        "the default": default,
     }
-    source, value = next((name, text) for name, text in choices.items() if text and text.strip())
+    source, value = next((each, text) for each, text in choices.items() if text and text.strip())
     try:
-        config.stash[_SUPPLIER] = supplier = Supplier(read_mode(value))
+        return read(value)
     except ValueError as error:
         raise pytest.UsageError(f"{source}: {error}") from None
-    config.add_cleanup(supplier.close)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,9 +10,16 @@ from typing import Any, TypeVar
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 50000
+COMMUNITY = "community"
+CURRENT = "current"
 
 _T = TypeVar("_T")
 _INT32_MAX = 2**31 - 1
+# Where the defaults of a profile differ from those of `Settings`.
+_PROFILE_DEFAULTS: dict[str, dict[str, object]] = {
+    COMMUNITY: {},
+    CURRENT: {"max_message_bytes": 4 * 2**20, "max_number_of_messages": 100},
+}
 _TRUTH = {
     **dict.fromkeys(["1", "on", "true", "yes"], True),
     **dict.fromkeys(["0", "off", "false", "no"], False),
@@ -62,6 +69,12 @@ def text(value: object) -> str:
     return stripped
 
 
+def profile_name(value: object) -> str:
+    if (name := str(value).strip().lower()) not in _PROFILE_DEFAULTS:
+        raise ValueError(" or ".join(_PROFILE_DEFAULTS))
+    return name
+
+
 def _file(value: object) -> str:
     path = Path(str(value).strip()).expanduser()
     if not path.is_file():
@@ -77,20 +90,26 @@ def checked(name: str, value: object, read: Callable[[object], _T]) -> _T:
         raise ValueError(f"{name} must be {expected}, not {value!r}") from None
 
 
-def _setting(default: object, read: Callable[[object], object], variable: str = "") -> Any:
-    return dataclasses.field(default=default, metadata={"read": read, "variable": variable})
+def _setting(default: object, read: Callable[[object], object], *variables: str) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read, "variables": variables})
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The defaults are the community server's. One with no variable exists only on the fake."""
 
+    profile: str = _setting(COMMUNITY, profile_name)
     max_delay_seconds: int = _setting(43200, whole_number(1), "QUEUE_MAX_DELAY_SECONDS")
     max_expiration_seconds: int = _setting(43200, whole_number(1), "QUEUE_MAX_EXPIRATION_SECONDS")
     max_receive_count: int = _setting(1024, whole_number(1), "QUEUE_MAX_RECEIVE_COUNT")
     max_number_of_messages: int = _setting(1024, whole_number(1), "QUEUE_MAX_NUMBER_OF_MESSAGES")
     max_wait_seconds: int = _setting(3600, whole_number(1), "QUEUE_MAX_WAIT_TIMEOUT_SECONDS")
-    max_message_bytes: int = _setting(100 * 2**20, whole_number(1), "GRPC_BODY_LIMIT")
+    max_message_bytes: int = _setting(
+        100 * 2**20,
+        whole_number(1),
+        "GRPC_BODY_LIMIT",  # The community image reads this one, and the current image the next.
+        "CONNECTORS_GRPC_BODY_LIMIT",
+    )
     max_delayed_messages: int = _setting(1024, whole_number(1))
     retention_seconds: float = _setting(86400, _positive_seconds, "STORE_MAX_RETENTION")
     max_inactive_seconds: float = _setting(86400, _positive_seconds, "STORE_MAX_PURGE_INACTIVE")
@@ -105,12 +124,13 @@ class Settings:
     token: str | None = _setting(None, text)
     channel_management: bool = _setting(False, flag)
     transaction_timeout: float | None = _setting(None, _positive_seconds)
+    dead_take_seconds: float = _setting(120, _positive_seconds)
 
     @classmethod
     def read(cls, given: Mapping[str, object]) -> "Settings":
-        """Check settings as a person typed them. None stands for the default."""
+        """Check settings as a person typed them. None stands for the profile's default."""
         readers = {field.name: field.metadata["read"] for field in dataclasses.fields(cls)}
-        values = {}
+        values: dict[str, Any] = {}
         for name, value in given.items():
             if name not in readers:
                 close = difflib.get_close_matches(name.lower(), readers)
@@ -119,7 +139,7 @@ class Settings:
                 raise ValueError(f"unknown KubeMQ setting {name!r}; try {hint}")
             if value is not None:
                 values[name] = checked(name, value, readers[name])
-        return cls(**values)
+        return cls(**{**_PROFILE_DEFAULTS[values.get("profile", COMMUNITY)], **values})
 
     def __post_init__(self) -> None:
         if bool(self.tls_cert_file) != bool(self.tls_key_file):
@@ -134,12 +154,14 @@ class Settings:
         return [f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default]
 
     def server_environment(self) -> dict[str, str]:
-        """The variables that give a community server these settings."""
-        variables = {field.name: field.metadata["variable"] for field in dataclasses.fields(self)}
+        """The variables that give a real server these settings."""
+        variables = {field.name: field.metadata["variables"] for field in dataclasses.fields(self)}
         environment = {}
         for name in self.changed():
             value = getattr(self, name)
             if name == "tls_ca_file":  # Without mutual_tls, only clients read it.
+                continue
+            if name == "profile":  # Its limits are settings of their own.
                 continue
             if not variables[name]:
                 raise UnsupportedSetting(f"only the fake broker has the setting {name}")
@@ -147,5 +169,5 @@ class Settings:
                 if value % 60:
                     raise UnsupportedSetting(f"a real server needs {name} in whole minutes")
                 value = int(value // 60)
-            environment[variables[name]] = str(value)
+            environment.update(dict.fromkeys(variables[name], str(value)))
         return environment

@@ -7,12 +7,23 @@ A test that needs a broker to itself asks for `kubemq_broker`.
 import pytest
 
 from pytest_kubemq._plugin import _SUPPLIER
+from pytest_kubemq._settings import UnsupportedSetting
+
+
+@pytest.fixture(autouse=True)
+def community_by_default(request):
+    """These are facts about the community server, unless a test names another profile."""
+    if not any("profile" in marker.kwargs for marker in request.node.iter_markers("kubemq")):
+        request.node.add_marker(pytest.mark.kubemq(profile="community"))
 
 
 @pytest.fixture(scope="session")
 def shared_broker(pytestconfig):
-    with pytestconfig.stash[_SUPPLIER].broker({}) as broker:
-        yield broker
+    try:
+        with pytestconfig.stash[_SUPPLIER].broker({"profile": "community"}) as broker:
+            yield broker
+    except UnsupportedSetting as reason:
+        pytest.skip(str(reason))
 
 
 @pytest.fixture

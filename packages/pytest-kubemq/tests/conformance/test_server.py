@@ -36,6 +36,7 @@ def test_nobody_answers_a_channel_management_request(wire):
 @pytest.fixture
 def tls_broker(pytestconfig, certificates):
     settings = {
+        "profile": "community",
         "tls_cert_file": certificates.server,
         "tls_key_file": certificates.server_key,
         "tls_ca_file": certificates.ca,

@@ -61,6 +61,51 @@ def test_a_deadline_frees_the_turn(wire, q):
     assert wire.bodies(wire.peek(q)) == [b"1"]
 
 
+def test_a_take_waits_for_its_turn_behind_a_peek(wire, q):
+    wire.send(q, b"1")
+    peek = wire.start_receive(q, 2, peek=True)
+    wire.await_info(q, Delivered=1)
+    take = wire.start_receive(q, wait=1)
+    with pytest.raises(grpc.FutureTimeoutError):
+        take.result(timeout=1.5)
+    peek.cancel()
+    assert wire.bodies(take.result()) == [b"1"]
+
+
+def test_takes_at_the_same_time_get_runs_of_messages_in_order(wire, q):
+    bodies = [b"%02d" % number for number in range(40)]
+    wire.send(q, *bodies)
+    wire.peek(q)
+    takes = [wire.start_receive(q, 10) for _ in range(4)]
+    runs = sorted(wire.bodies(take.result()) for take in takes)
+    assert [body for run in runs for body in run] == bodies
+
+
+def test_a_take_that_is_cut_off_loses_what_it_has_gathered(wire, q):
+    wire.send(q, b"lost")
+    take = wire.start_receive(q, 2)
+    wire.await_info(q, Waiting=0)
+    take.cancel()
+    assert wire.bodies(wire.peek(q, wait=1)) == []
+
+
+def test_a_deadline_ends_a_take_before_its_wait(wire, q):
+    cut_off = wire.start_receive(q, wait=3600, timeout=0.3)
+    assert cut_off.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.OK)
+    assert wire.bodies(wire.peek(q, wait=1)) == []  # Its turn shows that the take has ended.
+    wire.send(q, b"1")
+    assert wire.bodies(wire.receive(q)) == [b"1"]
+
+
+def test_a_deadline_counts_the_wait_for_the_turn(wire, q):
+    wire.send(q, b"1")
+    peek = wire.start_receive(q, 2, peek=True)
+    wire.await_info(q, Delivered=1)
+    assert wire.start_receive(q, timeout=0.3).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    peek.cancel()
+    assert wire.bodies(wire.receive(q)) == [b"1"]
+
+
 def test_a_waiting_peek_hides_what_it_has_seen(wire, q):
     wire.send(q, b"1")
     peek = wire.start_receive(q, 2, peek=True)

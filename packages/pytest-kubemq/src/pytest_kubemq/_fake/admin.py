@@ -1,5 +1,6 @@
 """Listing and managing channels: QueuesInfo, and the commercial server's management requests."""
 
+import functools
 import json
 from typing import Any
 
@@ -8,11 +9,10 @@ from kubemq.grpc import kubemq_pb2 as pb
 from .._wire import QueuesInfoResponse
 from . import names
 from .clock import SECOND
+from .cluster import LIST_CHANNELS
 from .errors import Refusal
 from .events import Events, Log
 from .queues import Queues
-
-MANAGEMENT_CHANNEL = "kubemq.cluster.internal.requests"
 
 _MILLISECOND = SECOND // 1000
 
@@ -45,6 +45,19 @@ def queues_info(queues: Queues, request: Any) -> Any:
     return reply
 
 
+def listed(kind: str, name: str, active: object, time: int = 0, **counts: int) -> dict[str, Any]:
+    """One channel in the reply to a listing."""
+    stats = {"messages": 0, "volume": 0, **counts}
+    return {
+        "name": name,
+        "type": kind,
+        "lastActivity": time // _MILLISECOND,
+        "isActive": bool(active),
+        "incoming": stats,
+        "outgoing": stats,
+    }
+
+
 class Management:
     """Follows the requests and replies in KubeMQ's SDKs. No commercial server was compared."""
 
@@ -59,7 +72,7 @@ class Management:
         try:
             if kind not in ("queues", "events", "events_store"):
                 raise Refusal(f"invalid channel type {kind!r}")
-            if request.Metadata == "list-channels":
+            if request.Metadata == LIST_CHANNELS:
                 search = request.Tags.get("channel_search", "")
                 found = [entry for entry in self._list(kind) if search in entry["name"]]
                 reply.Body = json.dumps(found).encode()
@@ -94,17 +107,7 @@ class Management:
             self._events.logs.pop(name, None)
 
     def _list(self, kind: str) -> list[dict[str, Any]]:
-        def entry(name: str, active: object, time: int = 0, **counts: int) -> dict[str, Any]:
-            stats = {"messages": 0, "volume": 0, **counts}
-            return {
-                "name": name,
-                "type": kind,
-                "lastActivity": time // _MILLISECOND,
-                "isActive": bool(active),
-                "incoming": stats,
-                "outgoing": stats,
-            }
-
+        entry = functools.partial(listed, kind)
         if kind == "events":
             topics = self._events.topics
             return [

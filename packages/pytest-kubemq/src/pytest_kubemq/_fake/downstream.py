@@ -72,7 +72,6 @@ class Downstream:
         queue = self._queues.open_to_read(request.Channel)
         wanted = request.MaxItems if request.MaxItems > 0 else _DEFAULT_MAX_ITEMS
         reader = queue.join(wanted, self._call.wake)
-        reader.is_get = True
         transaction = reply.TransactionId
         self._open[transaction] = queue, reader
 
@@ -85,7 +84,11 @@ class Downstream:
         taken = [reader.inbox.popleft() for _ in range(min(wanted, len(reader.inbox)))]
         for message in taken:
             expired = self._queues.is_expired(message)
-            if not expired:
+            if expired:
+                self._queues.metrics.sent("queues", request.Channel)
+            else:
+                # The server counts what a Get returns under its sender's ID, not its reader's.
+                self._queues.metrics.received("queues", request.Channel, message.ClientID)
                 reader.held[message.Attributes.Sequence] = message
                 reply.Messages.append(message)
                 reply.Messages[-1].Attributes.ReceiveCount += 1

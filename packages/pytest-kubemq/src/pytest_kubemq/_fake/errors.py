@@ -48,6 +48,8 @@ REQUEST_TIMEOUT = "Error 301: timeout for request message"
 SHUTTING_DOWN = "Error 409: server is in shutdown mode"
 BAD_TOKEN = "Error 421: authentication verification failed, missing or wrong token"
 
+LISTING_NOT_READY = "cluster snapshot not ready yet"
+
 EMPTY_BATCH = "empty messages batch"
 EMPTY_UPSTREAM = "no messages to send"
 

@@ -6,6 +6,10 @@ why messages strand behind an open transaction, on the real server and so here.
 
 Each unsettled message is in exactly one place: `_fresh`, `_parked` or one reader's `assigned`.
 `_parked` is empty while there are readers.
+
+A crash leaves the open readers in place, with no client. Such a dead reader never leaves, and is
+pushed messages like any other. If it was a unary call, each of its messages is offered again when
+its `ack_wait` has passed, but to the readers of that moment: alone, it gets the message back.
 """
 
 import dataclasses
@@ -29,6 +33,8 @@ _REOFFER_SECONDS = 0.1
 class Reader:
     window: int
     wake: Callable[[], None]
+    # Nanoseconds until an unsettled message is offered again. A Get's is a year, so it has none.
+    ack_wait: int | None = None
     inbox: deque[pb.QueueMessage] = dataclasses.field(default_factory=deque)
     assigned: set[int] = dataclasses.field(default_factory=set)
     # The part of `assigned` that a client has been sent, by sequence.
@@ -38,9 +44,10 @@ class Reader:
     reoffer_at: int = 0
     # Set only when a fresh message fills the window or finds it full, never by a second offer.
     full: bool = False
-    # A Get outlives a crash. It then has no client but the dead one that is named here.
-    is_get: bool = False
+    # A reader outlives a crash. It then has no client but the dead one that is named here.
     dead_client: str = ""
+    # When a dead reader's `ack_wait` ends, by sequence.
+    due: dict[int, int] = dataclasses.field(default_factory=dict)
 
 
 class Written(NamedTuple):
@@ -94,8 +101,11 @@ class Queue:
         )
         self._push()
 
-    def join(self, window: int, wake: Callable[[], None]) -> Reader:
-        reader = Reader(window, wake)
+    def join(self, window: int, wake: Callable[[], None], ack_wait: float | None = None) -> Reader:
+        """Add a reader. `ack_wait` is in seconds."""
+        if len(self.readers) == 1:
+            self._resume_waits(self.readers[0])
+        reader = Reader(window, wake, None if ack_wait is None else math.ceil(ack_wait * SECOND))
         self.readers.append(reader)
         self.was_read, self.skipped = True, 0
         for sequence in sorted(self._parked):
@@ -109,6 +119,13 @@ class Queue:
         self.messages.pop(sequence, None)
         reader.held.pop(sequence, None)
         self._release(reader, sequence)
+
+    def abandon(self, reader: Reader, client: str) -> None:
+        """Leave a reader to a client that is dead."""
+        reader.dead_client = client
+        reader.inbox.clear()
+        for sequence in sorted(reader.assigned):
+            self._start_wait(reader, sequence, self._clock.now())
 
     def withdraw(self, sequence: int) -> bool:
         """Remove a message with no reader's help, unless a client holds it."""
@@ -136,6 +153,7 @@ class Queue:
         reader.inbox.clear()
         reader.held.clear()
         reader.inherited.clear()
+        reader.due.clear()
         if not self.readers:
             self._parked = unsettled
             return
@@ -166,12 +184,16 @@ class Queue:
 
     def _give(self, reader: Reader, sequence: int) -> None:
         reader.assigned.add(sequence)
-        reader.inbox.append(self.messages[sequence])
-        reader.wake()
+        if reader.dead_client:
+            self._start_wait(reader, sequence, self._clock.now())
+        else:
+            reader.inbox.append(self.messages[sequence])
+            reader.wake()
 
     def _release(self, reader: Reader, sequence: int) -> None:
         reader.assigned.discard(sequence)
         reader.inherited.discard(sequence)
+        reader.due.pop(sequence, None)
         if reader.full and len(reader.assigned) < reader.window:
             reader.full = False
             self._push()
@@ -181,10 +203,30 @@ class Queue:
             return
         sequences, heir.inherited = sorted(heir.inherited), set()
         for sequence in sequences:
-            reader = self._choose()
-            self._give(reader, sequence)
-            if reader is not heir:
-                self._release(heir, sequence)
+            self._pass_on(heir, sequence)
+
+    def _pass_on(self, holder: Reader, sequence: int) -> None:
+        reader = self._choose()
+        self._give(reader, sequence)
+        if reader is not holder:
+            self._release(holder, sequence)
+
+    def _start_wait(self, dead: Reader, sequence: int, since: int) -> None:
+        if dead.ack_wait:
+            dead.due[sequence] = due = since + dead.ack_wait
+            self._clock.call_at(due, functools.partial(self._end_wait, dead, sequence, due))
+
+    def _end_wait(self, dead: Reader, sequence: int, due: int) -> None:
+        # A lone reader would pass the message to itself, over and over through each day that a
+        # test skips. So its waits rest until another reader joins.
+        if dead.due.get(sequence) == due and len(self.readers) > 1:
+            self._pass_on(dead, sequence)
+
+    def _resume_waits(self, lone: Reader) -> None:
+        now = self._clock.now()
+        for sequence, due in list(lone.due.items()):
+            if lone.ack_wait and due <= now:
+                self._start_wait(lone, sequence, now - (now - due) % lone.ack_wait)
 
     def _drop_old(self) -> None:
         lifetime = self._retention + self._spared
@@ -209,3 +251,5 @@ class Queue:
         for reader in self.readers:
             reader.inherited.difference_update(dropped)
             reader.assigned.difference_update(dropped)
+            for sequence in dropped:
+                reader.due.pop(sequence, None)

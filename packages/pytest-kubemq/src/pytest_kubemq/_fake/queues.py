@@ -12,6 +12,7 @@ from .clients import Clients
 from .clock import SECOND, Clock
 from .delays import Delays
 from .errors import Refusal
+from .metrics import Metrics
 from .queue import Queue
 
 
@@ -42,13 +43,14 @@ class Queues:
         self.delays = Delays(clock, settings, self._release)
         self.dead_letters: list[pb.QueueMessage] = []
         self.clients = Clients()
+        self.metrics = Metrics()
 
     def crash(self) -> None:
-        """Leave each open Get as a reader that nobody owns. A real crash spares some of them."""
+        """Leave each open read as a reader that nobody owns. A real crash spares some of them."""
         for queue in self.channels.values():
             for reader in queue.readers:
-                if reader.is_get and not reader.dead_client:
-                    reader.dead_client = self.clients.add()
+                if not reader.dead_client:
+                    queue.abandon(reader, self.clients.add())
 
     def take_over(self, client_id: str) -> None:
         """Connect to the store under an ID, which ends the readers of a dead client that had it."""
@@ -74,6 +76,7 @@ class Queues:
             if policy.DelaySeconds:
                 attributes.DelayedTo = now + policy.DelaySeconds * SECOND
                 self.delays.add(message)
+                self.metrics.sent("queues", message.Channel)
             else:
                 self.open(message.Channel).append(message)
         except Refusal as refusal:
@@ -125,6 +128,7 @@ class Queues:
             again.Attributes.ReRouted = True
             again.Attributes.ReRoutedFromQueue = message.Channel
             self.dead_letters.append(again)
+            self.metrics.sent("queues", target, again.ClientID)
             self.open(target).append(again)
 
     def _check(self, message: pb.QueueMessage) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
-from .._broker import Broker, BrokerError
+from .._broker import Broker, BrokerError, Series
 from .._settings import LOOPBACK, Settings, checked, flag, text, whole_number
 from .._settings import seconds as read_seconds
 from .._wire import BOOKKEEPING
@@ -25,6 +25,7 @@ from .service import Service
 from .threads import CallThreads
 
 _SHOWN_MESSAGES = 3
+_FILES_PER_CHANNEL = 3  # On a real server: the messages, their index and the subscriptions.
 
 
 class FakeKubeMQ(Broker):
@@ -70,8 +71,9 @@ class FakeKubeMQ(Broker):
     def restart(self, keep_data: bool = True, kill: bool = False) -> None:
         """Stop, and start again on the same port. Held messages go back to their queues.
 
-        With `kill`, each open Get is left as a dead holder instead, as a real crash can leave it.
-        That strands messages until its client is evicted.
+        With `kill`, each open read is left as a dead holder instead, as a real crash can leave it.
+        A dead Get strands messages until its client is evicted. A dead peek offers each to the
+        other readers after its wait plus a second, and a dead take after `dead_take_seconds`.
         """
         keep_data = checked("keep_data", keep_data, flag)
         with contextlib.ExitStack() as stack:
@@ -115,6 +117,12 @@ class FakeKubeMQ(Broker):
             self._service.sends_to_refuse = count
             self._service.channel_to_refuse = channel and channel.strip()
 
+    def refuse_listings(self, count: int = 1) -> None:
+        """In the "current" profile, answer the next `count` channel listings with "not ready"."""
+        if self._service.cluster is None:
+            raise BrokerError('only a broker with profile="current" can refuse listings')
+        self._service.cluster.listings_to_refuse = checked("count", count, whole_number(0))
+
     def advance(self, seconds: float | timedelta) -> None:
         """Move the clock of delays, expiry, retention and the transaction timeout forward.
 
@@ -126,6 +134,21 @@ class FakeKubeMQ(Broker):
         """The sorted names of the queue channels."""
         with self._clock.lock:
             return sorted(self._service.queues.channels)
+
+    def stored_channels(self) -> set[tuple[str, str]]:
+        """Each channel in the store, as ``("queues", name)`` or ``("events_store", name)``."""
+        with self._clock.lock:
+            queues = {("queues", name) for name in self._service.queues.channels}
+            return queues | {("events_store", name) for name in self._service.events.logs}
+
+    def open_files(self) -> int:
+        """How many files a real server has open once each of these channels has been used."""
+        return _FILES_PER_CHANNEL * len(self.stored_channels())
+
+    def metric_series(self) -> set[Series]:
+        """What a real server would keep metrics for, from its start until its next restart."""
+        with self._clock.lock:
+            return set(self._service.queues.metrics.series)
 
     def waiting(self, channel: str | None = None) -> list[Message]:
         """The messages that no client holds, oldest first: stranded ones too, expired ones not."""

@@ -10,11 +10,12 @@ import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
 from .._real_time import wall_ns
-from .._settings import Settings
+from .._settings import CURRENT, Settings
 from .._wire import SERVICE, QueuesInfoRequest
 from . import admin, errors, shortcuts
 from .call import Call
 from .clock import SECOND, Clock
+from .cluster import MANAGEMENT_CHANNEL, Cluster
 from .downstream import Downstream
 from .errors import Refusal
 from .events import Events
@@ -39,6 +40,7 @@ class Service:
         self.events = Events(clock, settings, self._is_full)
         self._readers = UnaryReaders(self.queues)
         self._management = admin.Management(self.queues, self.events)
+        self.cluster = Cluster() if settings.profile == CURRENT else None
         self._calls: set[Call] = set()
         self._running = False
         self._started = 0
@@ -86,6 +88,8 @@ class Service:
                 pb.Subscribe,
             ),
         }
+        if self.cluster:
+            del methods["QueuesInfo"]
         handlers = {
             name: shape(method, request.FromString, lambda reply: reply.SerializeToString())
             for name, (shape, method, request) in methods.items()
@@ -99,6 +103,9 @@ class Service:
             self.host = socket.gethostname()
             self.queues.clients.begin_run(self.host)
             self.queues.delays.reload()
+            self.queues.metrics.series.clear()
+            for message in self.queues.delays.messages():
+                self.queues.metrics.sent("queues", message.Channel)
 
     def stop(self) -> None:
         """End every wait, so that the threads of all calls finish."""
@@ -139,6 +146,8 @@ class Service:
         token = None if public else self._settings.token
         if token and dict(context.invocation_metadata()).get("authorization") != token:
             context.abort(grpc.StatusCode.UNAUTHENTICATED, errors.BAD_TOKEN)
+        if self.cluster:
+            self.cluster.node_of(context.peer())
         call = Call(self._lock)
 
         def cancel() -> None:
@@ -179,17 +188,21 @@ class Service:
     def _ping(self, request: pb.Empty, context: Context) -> pb.PingResult:
         # KubeMQ's SDKs send no token with a Ping.
         with self._call(context, public=True) as call, self._step(call):
-            return pb.PingResult(
+            reply = pb.PingResult(
                 Host=self.host,
                 Version=_VERSION,
                 ServerStartTime=self._started,
                 ServerUpTimeSeconds=max(self.queues.clock.now() // SECOND - self._started, 0),
             )
+        if self.cluster:
+            self.cluster.sign(reply, context.peer())
+        return reply
 
     def _queues_info(self, request: Any, call: Call) -> Any:
         return admin.queues_info(self.queues, request)
 
     def _send(self, message: pb.QueueMessage, call: Call) -> pb.SendQueueMessageResult:
+        self.queues.metrics.sent("queues", message.Channel, message.ClientID)
         if self.takes_shortcuts and shortcuts.is_filler(self.queues, message):
             return pb.SendQueueMessageResult(SentAt=self.queues.clock.now())
         if self.sends_to_refuse and self.channel_to_refuse in (None, message.Channel):
@@ -208,6 +221,7 @@ class Service:
     ) -> pb.QueueMessagesBatchResponse:
         if not request.Messages:
             raise Refusal(errors.EMPTY_BATCH)
+        self.queues.metrics.sent("queues", request.Messages[0].Channel)
         results = [self._send(message, call) for message in request.Messages]
         # Only the store's errors count here. The numbered ones come from validation.
         failed = any(result.IsError and not result.Error.startswith("Error ") for result in results)
@@ -216,16 +230,22 @@ class Service:
         )
 
     def _send_event(self, event: pb.Event, call: Call) -> pb.Result:
+        pattern = "events_store" if event.Store else "events"
+        self.queues.metrics.sent(pattern, event.Channel, event.ClientID)
         return self.events.publish(event)
 
     def _send_request(self, request: pb.Request, context: Context) -> pb.Response:
         with self._call(context) as call:
-            if request.Channel != admin.MANAGEMENT_CHANNEL:
+            if request.Channel != MANAGEMENT_CHANNEL:
                 context.abort(grpc.StatusCode.UNIMPLEMENTED, "the fake has no Commands or Queries")
             with self._step(call):
-                if self._settings.channel_management:
+                self.queues.metrics.sent("queries", request.Channel, request.ClientID)
+                if self.cluster:
+                    if self.cluster.answers(request, context.peer()):
+                        return self.cluster.refusal(request) or self._management.handle(request)
+                elif self._settings.channel_management:
                     return self._management.handle(request)
-                # On the community server this is an ordinary query that nobody answers.
+                # Otherwise this is an ordinary query that nobody answers.
                 if not (self.takes_shortcuts and shortcuts.is_management_probe(request)):
                     call.wait(lambda: call.cancelled, request.Timeout / 1000)
                 raise Refusal(errors.REQUEST_TIMEOUT)
@@ -268,7 +288,7 @@ class Service:
             for event in events:
                 with self._step(call):
                     try:
-                        result = self.events.publish(event)
+                        result = self._send_event(event, call)
                     except Refusal as refusal:
                         result = pb.Result(EventID=event.EventID, Error=str(refusal))
                 if event.Store or not result.Sent:
@@ -276,18 +296,24 @@ class Service:
 
     def _subscribe(self, request: pb.Subscribe, context: Context) -> Iterator[pb.EventReceive]:
         inbox: deque[pb.EventReceive] = deque()
+        stored = request.SubscribeTypeData == pb.Subscribe.EventsStore
+        pattern, metrics = "events_store" if stored else "events", self.queues.metrics
+        if self.cluster:
+            self.cluster.localize(request, context.peer())
         with self._call(context) as call:
 
             def deliver(event: pb.EventReceive) -> None:
+                metrics.received(pattern, event.Channel, request.ClientID)
                 inbox.append(event)
                 call.wake()
 
             subscription = contextlib.ExitStack()
             try:
                 with self._step(call):
-                    if request.SubscribeTypeData == pb.Subscribe.EventsStore and request.ClientID:
+                    if stored and request.ClientID:
                         self.queues.take_over(request.ClientID)
                     subscription.enter_context(self.events.subscribe(request, deliver))
+                    metrics.received(pattern, request.Channel)
                 while True:
                     with self._step(call):
                         call.wait(lambda: inbox or call.cancelled)

@@ -15,8 +15,13 @@ from .queues import Queues, as_delivered, new_id
 
 _DEFAULT_WAIT_SECONDS = 1
 _PURGE_WINDOW = 1024
+_PURGE_ACK_WAIT_SECONDS = 30
 
 _Request = pb.ReceiveQueueMessagesRequest | pb.AckAllQueueMessagesRequest
+
+
+def _wait(request: _Request) -> int:
+    return int(request.WaitTimeSeconds or _DEFAULT_WAIT_SECONDS)
 
 
 class UnaryReaders:
@@ -31,19 +36,28 @@ class UnaryReaders:
         reply = pb.ReceiveQueueMessagesResponse(
             RequestID=request.RequestID or new_id(), IsPeak=peek
         )
+        metrics = self._queues.metrics
+        metrics.received("queues", request.Channel)
         try:
             names.check_client(request.ClientID)
             names.check_queue(request.Channel)
             if not 1 <= wanted <= self._queues.settings.max_number_of_messages:
                 raise Refusal(errors.MAX_MESSAGES)
-            with contextlib.closing(self._read(request, call, wanted if peek else 1)) as arrivals:
+            if peek:
+                arrivals = self._read(request, call, wanted, _wait(request) + 1)
+            else:
+                arrivals = self._read(request, call, 1, self._queues.settings.dead_take_seconds)
+            with contextlib.closing(arrivals):
                 for queue, reader, message in arrivals:
                     expired = self._queues.is_expired(message)
                     if expired or not peek:
                         queue.settle(reader, message.Attributes.Sequence)
                     if expired:
                         reply.MessagesExpired += 1
+                        metrics.sent("queues", request.Channel)
                         continue
+                    if not peek:
+                        metrics.received("queues", request.Channel, request.ClientID)
                     reply.Messages.append(as_delivered(message))
                     reply.MessagesReceived += 1
                     if reply.MessagesReceived == wanted:
@@ -56,10 +70,12 @@ class UnaryReaders:
         self, request: pb.AckAllQueueMessagesRequest, call: Call
     ) -> pb.AckAllQueueMessagesResponse:
         reply = pb.AckAllQueueMessagesResponse(RequestID=request.RequestID or new_id())
+        self._queues.metrics.received("queues", request.Channel)
         try:
             names.check_client(request.ClientID)
             names.check_queue(request.Channel)
-            for queue, reader, message in self._read(request, call, _PURGE_WINDOW):
+            arrivals = self._read(request, call, _PURGE_WINDOW, _PURGE_ACK_WAIT_SECONDS)
+            for queue, reader, message in arrivals:
                 queue.settle(reader, message.Attributes.Sequence)
                 reply.AffectedMessages += 1
         except Refusal as refusal:
@@ -67,31 +83,36 @@ class UnaryReaders:
         return reply
 
     def _read(
-        self, request: _Request, call: Call, window: int
+        self, request: _Request, call: Call, window: int, ack_wait: float
     ) -> Generator[tuple[Queue, Reader, pb.QueueMessage], None, None]:
-        """Wait for this call's turn, and only then start its wait for messages."""
+        """Wait for this call's turn, and only then start its wait for messages.
+
+        A call whose client has gone keeps its place in the line. At its turn it joins the queue
+        and leaves at once, which is enough to strand a message behind a holder.
+        """
         if not 0 <= request.WaitTimeSeconds <= self._queues.settings.max_wait_seconds:
             raise Refusal(errors.WAIT_TIMEOUT)
         with self._turn(request.Channel, call):
-            if call.ended:
+            if call.aborted:
                 return
             queue = self._queues.open_to_read(request.Channel)
-            reader = queue.join(window, call.wake)
-            deadline = monotonic() + (request.WaitTimeSeconds or _DEFAULT_WAIT_SECONDS)
+            reader = queue.join(window, call.wake, ack_wait)
+            deadline = monotonic() + _wait(request)
             try:
                 while (left := deadline - monotonic()) > 0 and not call.ended:
                     while reader.inbox:
                         yield queue, reader, reader.inbox.popleft()
                     call.wait(lambda: reader.inbox or call.cancelled, left)
             finally:
-                queue.leave(reader)
+                if not reader.dead_client:
+                    queue.leave(reader)
 
     @contextlib.contextmanager
     def _turn(self, channel: str, call: Call) -> Generator[None, None, None]:
         line = self._turns[channel]
         line.append(call)
         try:
-            call.wait(lambda: line[0] is call or call.cancelled)
+            call.wait(lambda: line[0] is call)
             yield
         finally:
             line.remove(call)
