@@ -9,6 +9,7 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -70,7 +71,7 @@ def redialling(read: Callable[P, T]) -> Callable[P, T]:
 class Stream:
     """A long call, which the link cancels if the server stops answering."""
 
-    def __init__(self, link: "Link", call: Any, channel: str = "") -> None:
+    def __init__(self, link: "Link", call: Any, channel: str = "", watched: bool = True) -> None:
         self.link = link
         #: What it last asked about, to name in an error.
         self.channel = channel
@@ -80,7 +81,8 @@ class Stream:
         #: so a suspended process does not blame the server.
         self.patience: float | None = None
         self.reason: KubeMQError | None = None
-        link.watch(self)
+        if watched:
+            link.watch(self)
 
     @uninterrupted()
     def close(self, reason: KubeMQError | None = None) -> None:
@@ -114,6 +116,10 @@ class Link:
         self.queues_id = client_id(settings.client_id_prefix, "queues")
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
         self.limits: Limits | None = None
+        #: The server's default, until it refuses that.
+        self.most_in_a_read = 1024
+        #: About how many seconds a small call takes.
+        self.round_trip = 0.002
         self._lacks_queues_info = False
         #: The first request to manage channels, which may still be waiting for its answer.
         self.management_probe: Any = None
@@ -151,6 +157,11 @@ class Link:
             if error.code() in _wire.OUT_OF_TIME:
                 return None
             raise self.translate(error, getattr(request, "Channel", "")) from None
+
+    def time_round_trip(self, started: float) -> None:
+        """Take in how long a call took. One slow call must not move the estimate far."""
+        took = min(time.monotonic() - started, 4 * self.round_trip)
+        self.round_trip += (took - self.round_trip) / 8
 
     def list_queues(self, names: str = "") -> Any:
         """Return QueuesInfo's entries, or None if the server does not have the call."""

@@ -15,6 +15,7 @@ from .downstream import Downstream
 from .errors import ConnectionFailed, KubeMQError, TooLarge
 from .messages import Depth, Limits, Message, ServerInfo
 from .settings import Settings
+from .signals import uninterrupted
 
 __all__ = ["Client"]
 
@@ -56,10 +57,19 @@ class Client:
         """Store a message on a queue channel, and return once the server has confirmed it."""
         link = link_to(self.settings)
         request = _wire.encode(message, link.queues_id, self.settings)
+        started = time.monotonic()
         result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
+        link.time_round_trip(started)
         if result.IsError:
             raise _wire.reply_error(f"store a message on {request.Channel!r}", result.Error)
         link.clock_offset = result.SentAt / 1e9 - time.monotonic()
+
+    def round_trip(self) -> float:
+        """Return about how many seconds a small call takes."""
+        return link_to(self.settings).round_trip
+
+    def most_in_a_read(self) -> int:
+        return link_to(self.settings).most_in_a_read
 
     def now(self) -> float:
         """Return the time by the server's clock, which stamps messages."""
@@ -82,6 +92,20 @@ class Client:
             link = link_to(self.settings)
             request, timeout = _batch_request(link, batch), self._deadline(_BATCH_BYTES)
             _check_batch(batch, link.call(link.stub.SendQueueMessagesBatch, request, timeout))
+
+    @uninterrupted()
+    def start_sending(self, messages: Sequence[Message]) -> Callable[[], None]:
+        """Send a small batch without waiting. Return a call that raises if it was refused."""
+        link = link_to(self.settings)
+        request, timeout = _batch_request(link, messages), self.settings.connection_timeout
+        call = link.stub.SendQueueMessagesBatch.future(request, timeout, link.metadata)
+        call.add_done_callback(lambda _: call)  # gRPC cancels a call that nothing refers to.
+
+        def raise_if_refused() -> None:
+            if call.done() and not call.exception():
+                _check_batch(messages, call.result())
+
+        return raise_if_refused
 
     def send_repeatable(self, message: Message) -> None:
         """Like `send`, for a message that does no harm if a second copy is stored later.
@@ -107,7 +131,7 @@ class Client:
         request = unary.request(link, channel, count, wait)
         timeout = wait + self.settings.connection_timeout
         return unary.messages_of(
-            link, channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+            link, channel, request, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
     @redialling
@@ -119,7 +143,7 @@ class Client:
         link = link_to(self.settings)
         request = unary.request(link, channel, count, 1)
         reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
-        messages = [] if reply is None else unary.messages_of(link, channel, reply)
+        messages = [] if reply is None else unary.messages_of(link, channel, request, reply)
         return messages if len(messages) == count else []
 
     def take(self, channel: str, count: int = 1) -> list[Message]:
@@ -132,7 +156,7 @@ class Client:
         request = unary.request(link, channel, count, 1, peek=False)
         timeout = 1 + self.settings.connection_timeout
         return unary.messages_of(
-            link, channel, link.call(link.stub.ReceiveQueueMessages, request, timeout)
+            link, channel, request, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
     def watch(
@@ -144,6 +168,12 @@ class Client:
         # They are watching meanwhile, so running out of time just means "nothing yet".
         asked = unary.request(link, channel, 1, wait)
         return unary.Pending(link, channel, asked, wait * 1.2, on_done)
+
+    def start_peek(self, channel: str, count: int) -> unary.Pending:
+        """Like `peek`, without waiting for the answer."""
+        link = link_to(self.settings)
+        asked = unary.request(link, channel, count, 1)
+        return unary.Pending(link, channel, asked, self._deadline(0) + 1, lambda: None)
 
     def line_up(
         self, channel: str, wait: int, on_done: Callable[[], None] = lambda: None

@@ -53,7 +53,9 @@ def publish(link: Link, message: Message, store: bool = False) -> None:
         Tags=message.tags,
         Store=store,
     )
+    started = time.monotonic()
     result = link.call(link.stub.SendEvent, event, link.settings.connection_timeout)
+    link.time_round_trip(started)
     if not result.Sent:
         raise _wire.reply_error(f"publish to {event.Channel!r}", result.Error)
 
