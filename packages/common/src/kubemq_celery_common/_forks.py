@@ -12,7 +12,6 @@ import sys
 import threading
 
 _USUAL_STACK = 8 * 2**20
-_A_LITTLE = 2**16
 
 
 @functools.cache
@@ -21,7 +20,9 @@ def protect_children() -> None:
         import resource
 
         def outgrow_inherited_stacks() -> None:
+            # A size that the program chose is kept, to within a page. Without one, this returns 0.
             default, _ = resource.getrlimit(resource.RLIMIT_STACK)
-            threading.stack_size(max(threading.stack_size(), default, _USUAL_STACK) + _A_LITTLE)
+            inherited = threading.stack_size() or max(default, _USUAL_STACK)
+            threading.stack_size(inherited + resource.getpagesize())
 
         os.register_at_fork(after_in_child=outgrow_inherited_stacks)
