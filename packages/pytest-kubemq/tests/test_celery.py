@@ -86,6 +86,13 @@ def test_they_leave_the_process_as_they_found_it(kubemq_broker, kubemq_prefix):
     kubemq_broker.wait_for(lambda: set(threading.enumerate()) <= threads, 30)
 
 
+@pytest.mark.kubemq(only="fake")
+def test_a_worker_stops_though_its_broker_has_gone(kubemq_broker, kubemq_celery_app):
+    with running_worker(kubemq_celery_app, shutdown_timeout=30) as worker:
+        kubemq_broker.stop()
+        kubemq_broker.wait_for(lambda: worker.consumer.restart_count, 30)
+
+
 def test_a_missing_package_is_named(request, monkeypatch):
     monkeypatch.setitem(sys.modules, "kubemq_celery_backend", None)
     with pytest.raises(pytest.fail.Exception, match="cannot import kubemq_celery_backend"):

@@ -59,6 +59,16 @@ def test_it_passes_on_the_image_the_licence_and_the_settings(docker, monkeypatch
     assert container.with_volume_mapping.call_args_list == [mount]
 
 
+def test_the_message_limit_is_given_under_the_name_that_each_image_reads(docker):
+    _, container, _ = docker
+    with KubeMQContainer(max_message_bytes=2048):
+        pass
+    assert environment(container) == {
+        "GRPC_BODY_LIMIT": "2048",
+        "CONNECTORS_GRPC_BODY_LIMIT": "2048",
+    }
+
+
 def test_it_is_not_ready_until_ping_answers(docker):
     _, container, server = docker
     server.stop()

@@ -9,7 +9,7 @@ import pytest
 from celery import Celery
 
 from pytest_kubemq import FakeKubeMQ
-from pytest_kubemq._celery.app import import_app, running_app
+from pytest_kubemq._celery.app import cut_off, import_app, running_app
 
 pytest_plugins = ["pytester"]
 
@@ -18,7 +18,7 @@ EXAMPLE = Path(__file__).absolute().parents[3] / "examples" / "testing"
 PYTHON_PATH = os.pathsep.join(map(os.path.abspath, sys.path))
 
 SHOP = """
-import os, kubemq_celery
+import os
 from celery import Celery
 
 URL = os.environ["CELERY_BROKER_URL"]
@@ -123,8 +123,6 @@ def test_the_example_passes_with_django_and_xdist(run, developers):
 
 @pytest.mark.kubemq(only="fake")
 def test_the_app_is_put_back_with_its_pool_and_backend(kubemq_broker, kubemq_prefix, developers):
-    import kubemq_celery  # noqa: F401
-
     settings = {"CELERY_BROKER_URL": developers.url, "CELERY_RESULT_BACKEND": developers.url}
     app = Celery("shop", set_as_current=False)
     app.config_from_object({**settings, "CELERY_TASK_DEFAULT_QUEUE": "shop"}, namespace="CELERY")
@@ -148,6 +146,22 @@ def test_the_app_is_put_back_with_its_pool_and_backend(kubemq_broker, kubemq_pre
         for broker in (kubemq_broker, developers)
     ]
     assert results == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("backend", "choice", "used"),
+    [
+        ("django-db", "auto", "django-db"),
+        ("django-db", "kubemq", "kubemq://"),
+        ("rpc://", "auto", "kubemq://"),
+        ("rpc://", "own", "rpc://"),
+    ],
+)
+def test_an_app_can_keep_its_result_backend(kubemq_broker, kubemq_prefix, backend, choice, used):
+    app = Celery("shop", backend=backend, set_as_current=False)
+    with cut_off(app, choice), running_app(kubemq_broker, kubemq_prefix, app, choice):
+        assert app.backend_cls == app.conf.result_backend
+        assert app.conf.result_backend.startswith(used)
 
 
 @pytest.mark.parametrize(

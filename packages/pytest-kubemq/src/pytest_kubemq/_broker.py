@@ -4,16 +4,13 @@ import abc
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 import grpc
 
 from ._real_time import monotonic
 from ._settings import COMMUNITY, Settings, checked, seconds
 from ._wire import BOOKKEEPING, SERVICE, QueuesInfoRequest, QueuesInfoResponse
-
-if TYPE_CHECKING:
-    from ._celery.timeline import Timeline
 
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound="Broker")
@@ -41,6 +38,19 @@ class Series(NamedTuple):
     kind: str
 
 
+class TaskTime(Protocol):
+    """What a broker needs of the Celery fixtures, which keep the time by which tasks wait."""
+
+    def advance(self, seconds: float) -> None:
+        """Move on, and run each task that falls due."""
+
+    def translate(self, task_id: str, eta: float) -> float | None:
+        """When a task with this ETA is due on the broker's clock, if this process sent it."""
+
+    def report(self) -> str:
+        """What has been sent and run so far."""
+
+
 class Broker(abc.ABC):
     """A KubeMQ broker under test. As a context manager it starts and stops."""
 
@@ -50,7 +60,7 @@ class Broker(abc.ABC):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         #: Set while a Celery fixture's app is pointed at this broker.
-        self._timeline: Timeline | None = None
+        self._timeline: TaskTime | None = None
 
     if not TYPE_CHECKING:
 

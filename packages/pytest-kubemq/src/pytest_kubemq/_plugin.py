@@ -1,17 +1,17 @@
-"""The pytest option, marker and fixtures. Nothing slow is imported until a fixture is used."""
+"""The pytest hooks, marker and fixtures. Nothing slow is imported until a fixture is used."""
 
 import contextlib
-import importlib.util
-import os
+import importlib
 import uuid
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ._modes import Supplier, read_mode
+from ._modes import Supplier
+from ._options import OPTIONS, Options, add_options, explained, require, uses_session_broker
 from ._real_time import real_time_in
-from ._settings import COMMUNITY, Settings, UnsupportedSetting, checked, profile_name
+from ._settings import Settings, UnsupportedSetting
 
 if TYPE_CHECKING:
     from ._broker import Broker
@@ -22,13 +22,7 @@ _BROKER = pytest.StashKey["Broker"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    summary = "the KubeMQ broker to test on: fake (the default), process, container or HOST:PORT"
-    parser.getgroup("kubemq").addoption("--kubemq", metavar="MODE", help=summary)
-    parser.addini("kubemq", help=summary)
-    summary = "the kind of KubeMQ server to imitate or expect: community (the default) or current"
-    parser.getgroup("kubemq").addoption("--kubemq-profile", metavar="PROFILE", help=summary)
-    parser.addini("kubemq_profile", help=summary)
-    parser.addini("kubemq_app", help="the project's Celery app, as MODULE:NAME")
+    add_options(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -37,28 +31,22 @@ def pytest_configure(config: pytest.Config) -> None:
         "kubemq(only=None, **settings): run only on the 'fake' or a 'real' KubeMQ broker, "
         "and give the broker these settings",
     )
-    mode = _choice(config, "kubemq", "fake", read_mode)
-    profile = _choice(
-        config, "kubemq_profile", COMMUNITY, lambda text: checked("the profile", text, profile_name)
-    )
-    config.stash[_SUPPLIER] = supplier = Supplier(mode, profile)
+    config.stash[OPTIONS] = options = Options.of(config)
+    config.stash[_SUPPLIER] = supplier = Supplier(options.mode, options.profile)
     config.add_cleanup(supplier.close)
+    if options.celery:
+        _take_over_celerys_fixtures(config.pluginmanager)
 
 
-def _choice(config: pytest.Config, name: str, default: str, read: Callable[[str], str]) -> str:
-    """Read an option, or else its variable, or else its ini setting."""
-    variable = f"PYTEST_{name.upper()}"
-    choices = {
-        f"--{name.replace('_', '-')}": config.getoption(name),
-        variable: os.environ.get(variable),
-        f"the ini setting {name}": config.getini(name),
-        "the default": default,
-    }
-    source, value = next((each, text) for each, text in choices.items() if text and text.strip())
+def _take_over_celerys_fixtures(plugins: pytest.PytestPluginManager) -> None:
     try:
-        return read(value)
+        require("--kubemq-celery", "celery", "kubemq_celery")
     except ValueError as error:
-        raise pytest.UsageError(f"{source}: {error}") from None
+        raise pytest.UsageError(str(error)) from None
+    # Of two fixtures with one name, pytest uses that of the plugin that it registered later.
+    if not plugins.is_registered(celerys := importlib.import_module("celery.contrib.pytest")):
+        plugins.register(celerys, celerys.__name__)
+    plugins.import_plugin("pytest_kubemq._celery_plugin")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -68,16 +56,18 @@ def pytest_collection(session: pytest.Session) -> Generator[None, object, object
     if not (name := config.getini("kubemq_app").strip()):
         return (yield)
     try:
-        _require("kubemq_app", "celery")
+        require("kubemq_app", "celery")
         from ._celery.app import cut_off, import_app
 
         app = config.stash[_APP] = import_app(name, config.rootpath)
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
     config.add_cleanup((stack := contextlib.ExitStack()).close)
-    stack.enter_context(cut_off(app))
+    backend = config.stash[OPTIONS].result_backend
+    stack.enter_context(cut_off(app, backend))
     collected = yield
-    stack.enter_context(cut_off(app))  # What the tests imported may have configured it again.
+    # What the tests imported may have configured it again.
+    stack.enter_context(cut_off(app, backend))
     return collected
 
 
@@ -89,17 +79,8 @@ def pytest_runtest_makereport(
     if report.failed and (broker := item.stash.get(_BROKER, None)):
         report.sections.append(("KubeMQ broker", broker._report()))
         if broker._timeline:
-            report.sections.append(("Celery tasks", broker._timeline.diary.text()))
+            report.sections.append(("Celery tasks", broker._timeline.report()))
     return report
-
-
-def _require(user: str, *modules: str) -> None:
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            raise ValueError(
-                f"{user} cannot import {module}: "
-                "install kubemq-celery-transport and kubemq-celery-backend"
-            )
 
 
 def _read_markers(item: pytest.Item) -> tuple[str | None, dict[str, object]]:
@@ -132,20 +113,58 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         item.add_marker(pytest.mark.skip(reason="needs a real KubeMQ server; see --kubemq"))
 
 
-@pytest.fixture
-def kubemq_broker(request: pytest.FixtureRequest) -> Iterator["Broker"]:
-    """A running KubeMQ broker. In the fake and process modes it is this test's own, and empty."""
+@contextlib.contextmanager
+def _supplied(config: pytest.Config, settings: dict[str, object]) -> Iterator["Broker"]:
     from ._broker import BrokerError
 
-    _, settings = _read_markers(request.node)
     # gRPC sets deadlines by Python's clock and meets them by libc's.
     with real_time_in("grpc._channel", "grpc._server"), contextlib.ExitStack() as stack:
         try:
-            broker = stack.enter_context(request.config.stash[_SUPPLIER].broker(settings))
+            broker = stack.enter_context(config.stash[_SUPPLIER].broker(settings))
         except UnsupportedSetting as reason:
             pytest.skip(str(reason))
         except BrokerError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        yield broker
+
+
+def _new_prefix() -> str:
+    return f"test-{uuid.uuid4().hex[:12]}-"
+
+
+@pytest.fixture(scope="session")
+def kubemq_session_broker(pytestconfig: pytest.Config) -> Iterator["Broker"]:
+    """A running KubeMQ broker that keeps its contents from test to test."""
+    with _supplied(pytestconfig, {}) as broker:
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def kubemq_session_url(kubemq_session_broker: "Broker") -> str:
+    """The session broker's ``kubemq://HOST:PORT``, for a fixture such as `celery_config`."""
+    return kubemq_session_broker.url
+
+
+@pytest.fixture(scope="session")
+def _kubemq_session_prefix() -> str:
+    return _new_prefix()
+
+
+@pytest.fixture
+def kubemq_broker(request: pytest.FixtureRequest) -> Iterator["Broker"]:
+    """A running KubeMQ broker. In the fake and process modes it is this test's own, and empty.
+
+    In a test that also uses the session's broker, it is that one.
+    """
+    _, settings = _read_markers(request.node)
+    with contextlib.ExitStack() as stack:
+        if not uses_session_broker(request):
+            broker = stack.enter_context(_supplied(request.config, settings))
+        elif settings:
+            problem = f"cannot set {', '.join(settings)} on the session's broker, which it uses"
+            pytest.fail(f"this test's kubemq marker {problem}", pytrace=False)
+        else:
+            broker = request.getfixturevalue("kubemq_session_broker")
         request.node.stash[_BROKER] = broker
         yield broker
         del request.node.stash[_BROKER]
@@ -166,7 +185,7 @@ def kubemq_url(kubemq_broker: "Broker") -> str:
 @pytest.fixture
 def kubemq_prefix() -> str:
     """A start for channel names that no other test uses, such as ``test-3f9c0a1b2d4e-``."""
-    return f"test-{uuid.uuid4().hex[:12]}-"
+    return _new_prefix()
 
 
 @pytest.fixture
@@ -177,31 +196,32 @@ def kubemq_app(pytestconfig: pytest.Config) -> Any:
 
 @pytest.fixture
 def kubemq_celery_app(
-    kubemq_app: Any, kubemq_broker: "Broker", kubemq_prefix: str
+    pytestconfig: pytest.Config, kubemq_app: Any, kubemq_broker: "Broker", kubemq_prefix: str
 ) -> Iterator[Any]:
     """`kubemq_app` or else a plain app, with the broker as its transport and result backend."""
-    try:
-        _require("kubemq_celery_app", "celery", "kubemq_celery", "kubemq_celery_backend")
+    with explained():
+        require("kubemq_celery_app", "celery")
         from ._celery.app import as_app, running_app
 
         own = None if kubemq_app is None else as_app(kubemq_app, "the fixture kubemq_app")
-    except ValueError as error:
-        raise pytest.fail.Exception(str(error), pytrace=False) from None
-    with running_app(kubemq_broker, kubemq_prefix, own) as app:
+    backend = pytestconfig.stash[OPTIONS].result_backend
+    with running_app(kubemq_broker, kubemq_prefix, own, backend) as app:
         yield app
 
 
 @pytest.fixture(autouse=True)
-def _kubemq_app_follows_broker(request: pytest.FixtureRequest) -> None:
-    """A test that has a broker expects to find the project's tasks on it."""
+def _kubemq_follow_broker(request: pytest.FixtureRequest) -> None:
+    """A test that has a broker expects to find the project's tasks on it, and it in a report."""
+    if uses_session_broker(request):
+        request.getfixturevalue("kubemq_broker")
     if _APP in request.config.stash and "kubemq_broker" in request.fixturenames:
         request.getfixturevalue("kubemq_celery_app")
 
 
 @pytest.fixture
-def kubemq_celery_worker(kubemq_celery_app: Any) -> Iterator[Any]:
+def kubemq_celery_worker(kubemq_app: Any, kubemq_celery_app: Any) -> Iterator[Any]:
     """A worker for `kubemq_celery_app`, running in a thread of this process."""
     from ._celery import running_worker
 
-    with running_worker(kubemq_celery_app) as worker:
+    with running_worker(kubemq_celery_app, follows_tasks=kubemq_app is not None) as worker:
         yield worker

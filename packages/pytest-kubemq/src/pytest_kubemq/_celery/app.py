@@ -3,28 +3,34 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+import pytest
 from celery import Celery
 from celery.app.utils import find_app
 from celery.contrib.testing.app import setup_default_app
 from celery.local import Proxy
 
 from .._broker import Broker
+from .._options import AUTO, KUBEMQ, OWN, explained, require
 from .._real_time import real_time_in
 from .redirect import pinned, redirected
 from .timeline import Timeline, timeline_of
 
 # Options that belong to the server for which they were written. So do all that start with tls_.
-_OF_THE_OLD_SERVER = ("auth_token", "auth_token_file", "proxy", "global_keyprefix")
+_OF_THE_OLD_SERVER = (
+    "auth_token",
+    "auth_token_file",
+    "proxy",
+    "global_keyprefix",
+    "queue_name_prefix",
+)
 
-_PACKAGES = ("kubemq_celery", "kubemq_celery_backend", "kubemq_celery_common")
-
-#: The apps that are on a broker under test, and for each whether it is the project's own.
-running: dict[Any, tuple[Timeline, bool]] = {}
+#: The apps that are on a broker under test, each with that broker's timeline.
+running: dict[Any, Timeline] = {}
 
 
 def import_app(name: str, root: Path) -> Any:
@@ -50,13 +56,22 @@ def as_app(value: object, source: str) -> Any:
     return value
 
 
-@contextlib.contextmanager
-def cut_off(app: Any) -> Iterator[None]:
-    """Within the block, what `app` sends and stores stays in memory."""
+def kept_backend(app: Any, choice: str) -> object:
+    """The app's own result backend if it stays in use during tests, or else None.
+
+    Django's backends write to the test's own database or cache, so by default they stay.
+    """
     backend = app.backend_cls or app.conf.result_backend or "disabled"
-    # Django's backends write to the test's own database or cache.
-    if not str(backend).startswith(("disabled", "django")):
-        backend = "cache+memory://"
+    stays = choice == OWN or (choice == AUTO and str(backend).strip().startswith("django"))
+    return backend if stays else None
+
+
+@contextlib.contextmanager
+def cut_off(app: Any, backend_choice: str = AUTO) -> Iterator[None]:
+    """Within the block, what `app` sends stays in memory, and so do results that would leave it."""
+    configured = app.backend_cls or app.conf.result_backend or "disabled"
+    backend = kept_backend(app, OWN if configured == "disabled" else backend_choice)
+    backend = backend or "cache+memory://"
     with (
         redirected(app, {"broker_url": "memory://", "result_backend": backend}),
         pinned(app, "memory://", backend),
@@ -65,45 +80,66 @@ def cut_off(app: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running_app(broker: Broker, prefix: str, own: Any = None) -> Iterator[Any]:
+def running_app(
+    broker: Broker, prefix: str, own: Any = None, backend_choice: str = AUTO
+) -> Iterator[Any]:
     """The project's `own` app, or one whose channels start with `prefix`, as the current app."""
-    importlib.import_module("kubemq_celery")  # Registers the kubemq:// schemes.
-    options = {
-        "auth_token": broker._settings.token,
-        "tls_ca_file": broker._settings.tls_ca_file or broker._settings.tls_cert_file,
-        "namespace": prefix.rstrip("-") if own and broker._is_shared else None,
-    }
-    options = {name: value for name, value in options.items() if value}
     app = own or _plain_app(prefix)
     if own:
         # Importing the task modules can change settings, which must outlast this test.
         app.loader.init_worker()
+    with (
+        on_broker(app, broker, prefix if own else None, backend_choice if own else KUBEMQ),
+        setup_default_app(app),
+    ):
+        app.set_current()
+        app.set_default()
+        yield app
+
+
+@contextlib.contextmanager
+def on_broker(app: Any, broker: Broker, prefix: str | None, backend_choice: str) -> Iterator[None]:
+    """Within the block, `app` uses `broker`.
+
+    An app that we did not make comes with a `prefix`, which is its namespace on a shared server.
+    """
+    if broker._timeline and running.get(app) is broker._timeline:
+        yield  # Two fixtures give the same app.
+        return
+    kept = kept_backend(app, backend_choice)
+    modules = ["kubemq_celery.transport", "kubemq_celery_common"]
+    modules += [] if kept else ["kubemq_celery_backend"]
+    with explained():
+        require("a Celery fixture", *(name.partition(".")[0] for name in modules))
+    options = {
+        "auth_token": broker._settings.token,
+        "tls_ca_file": broker._settings.tls_ca_file or broker._settings.tls_cert_file,
+        "namespace": prefix.rstrip("-") if prefix and broker._is_shared else None,
+    }
+    options = {name: value for name, value in options.items() if value}
     settings = {
         "broker_url": broker.url,
-        "result_backend": broker.url,
+        "result_backend": kept or broker.url,
         "broker_connection_retry_on_startup": True,
         "task_always_eager": False,
         "worker_hijack_root_logger": False,
         "worker_state_db": None,
     }
-    for key in ("broker_transport_options", "result_backend_transport_options"):
-        settings[key] = {**_portable(app.conf[key] or {}), **options}
+    for key in ["broker_transport_options"] + (
+        [] if kept else ["result_backend_transport_options"]
+    ):
+        settings[key] = {**_portable(app.conf[key] or {}, options), **options}
 
     with (
-        real_time_in(*_PACKAGES),
+        real_time_in(*modules),
         timeline_of(broker) as timeline,
         redirected(app, settings),
-        pinned(app, broker.url, broker.url) if own else contextlib.nullcontext(),
-        setup_default_app(app),
+        pinned(app, broker.url, kept or broker.url) if prefix else contextlib.nullcontext(),
+        pytest.MonkeyPatch.context() as patch,
     ):
         _add_to_connections(app, options)
-        app.set_current()
-        app.set_default()
-        running[app] = timeline, bool(own)
-        try:
-            yield app
-        finally:
-            del running[app]
+        patch.setitem(running, app, timeline)
+        yield
 
 
 def _plain_app(prefix: str) -> Any:
@@ -124,11 +160,12 @@ def transport_option(app: Any, name: str) -> str:
     return str(options.get(name) or "").strip()
 
 
-def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
+def _portable(options: Mapping[str, Any], replaced: Iterable[str]) -> dict[str, Any]:
+    dropped = {*_OF_THE_OLD_SERVER, *replaced}
     return {
         key: value
         for key, value in options.items()
-        if (name := str(key).strip().lower()) not in _OF_THE_OLD_SERVER and name[:4] != "tls_"
+        if (name := str(key).strip().lower()) not in dropped and name[:4] != "tls_"
     }
 
 

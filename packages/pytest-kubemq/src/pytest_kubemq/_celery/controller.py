@@ -7,6 +7,7 @@ from collections import deque
 from typing import Any
 
 from celery.contrib.testing.worker import TestWorkController
+from celery.worker import state
 
 from .._real_time import monotonic
 from .._settings import checked, seconds
@@ -82,9 +83,10 @@ class Worker(TestWorkController):  # type: ignore[misc]
     def _ask(self, answers: "queue.SimpleQueue[bool]") -> None:
         def answer() -> None:
             limited = any(each and each.contents for each in self.consumer.task_buckets.values())
-            answers.put(not (self._pacing.reschedule() or limited or self._diary.length != before))
+            busy = busy_before or self._has_tasks() or self._diary.length != before
+            answers.put(not (self._pacing.reschedule() or limited or busy))
 
-        before = self._diary.length
+        before, busy_before = self._diary.length, self._has_tasks()
         self._pacing.reschedule()
         self._start_serving()
         sent = False
@@ -93,6 +95,10 @@ class Worker(TestWorkController):  # type: ignore[misc]
         finally:
             if not sent:
                 answers.put(False)
+
+    def _has_tasks(self) -> bool:
+        """Whether its pool has tasks, which only a pool other than solo runs beside this thread."""
+        return any(request.app is self.app for request in tuple(state.reserved_requests))
 
     def _start_serving(self) -> None:
         while self._to_serve and self.consumer.task_consumer:

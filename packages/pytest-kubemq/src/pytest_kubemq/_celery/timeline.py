@@ -52,12 +52,14 @@ class Timeline:
         ):
             if self.fake:
                 client = importlib.import_module("kubemq_celery_common.client")
-                # An older transport takes no clock. All but `advance` works without.
-                patch.setitem(getattr(client, "clocks", {}), self.fake.address, self.now)
+                patch.setitem(client.clocks, self.fake.address, self.now)
             yield self
 
     def now(self) -> float:
         return (self.fake._clock.now() if self.fake else wall_ns()) / 1e9
+
+    def report(self) -> str:
+        return self.diary.text()
 
     def due(self, task: Mapping[str, Any]) -> float:
         """When a task may run, or 0 if it has no ETA."""
@@ -129,11 +131,12 @@ def _timestamp(text: str) -> float:
 @contextlib.contextmanager
 def timeline_of(broker: Broker) -> Iterator[Timeline]:
     """The broker's timeline, which all its apps share."""
-    if broker._timeline:
+    if isinstance(broker._timeline, Timeline):
         yield broker._timeline
         return
     try:
-        with Timeline(broker).listening() as broker._timeline:
-            yield broker._timeline
+        with Timeline(broker).listening() as timeline:
+            broker._timeline = timeline
+            yield timeline
     finally:
         broker._timeline = None
