@@ -3,8 +3,6 @@ import os
 
 from celery import Celery
 
-import kubemq_celery  # noqa: F401  (registers kubemq://)
-
 url = os.environ.get("KUBEMQ_URL", "kubemq://localhost:50000")
 app = Celery("tasks", broker=url, backend=url)
 app.conf.task_default_queue = "digests"

@@ -12,7 +12,6 @@ from pathlib import Path
 from kombu import Connection
 from kombu.exceptions import OperationalError
 
-import kubemq_celery  # noqa: F401  (registers kubemq://)
 from kubemq_celery_common import ConfigurationError
 from kubemq_celery_common.url import parse_url
 from pytest_kubemq import FakeKubeMQ

@@ -4,8 +4,6 @@ import os
 
 from celery import Celery
 
-import kubemq_celery  # noqa: F401
-
 URL = os.environ.get("KUBEMQ_URL", "kubemq://localhost:50000")
 
 app = Celery("shop", broker=URL, backend=URL)

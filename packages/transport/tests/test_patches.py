@@ -2,8 +2,8 @@
 
 import inspect
 
-import flower.app
 import flower.utils.broker
+import flower.views
 import pytest
 from celery import beat, platforms
 from celery.concurrency import asynpool
@@ -18,7 +18,7 @@ RELIES_ON = {
         (platforms.DaemonContext, " close_open_fds(keep)"),
     ],
     "show_queues_in_flower": [
-        (flower.app, "import_default_modules()"),
+        (flower.views, "Broker(app.broker_uri_with_password,"),
         (flower.utils.broker.Broker, "def __new__(cls, broker_url"),
     ],
     "allow_mingle_and_gossip": [

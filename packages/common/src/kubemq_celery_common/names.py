@@ -8,15 +8,10 @@ import re
 import secrets
 from typing import Literal
 
-__all__ = ["SCHEME_SPELLINGS", "channel_name", "sanitize_queue_name"]
+__all__ = ["channel_name", "sanitize_queue_name"]
 
 #: The server keeps a channel in a directory, whose 255-byte name has a 9-byte prefix.
 MAX_CHANNEL_LENGTH = 246
-
-#: Kombu and Celery look a scheme up just as it was typed, so each spelling needs an alias.
-SCHEME_SPELLINGS = tuple(
-    space + name for name in ("kubemq", "KUBEMQ", "KubeMQ", "Kubemq") for space in ("", " ")
-)
 
 _SEPARATORS = str.maketrans({"@": ".", "/": ".", "#": ".", "\x06": ".", " ": "_"})
 _PLAIN = re.compile(r"[a-zA-Z0-9_-]+(?:\.[a-zA-Z0-9_-]+)*")

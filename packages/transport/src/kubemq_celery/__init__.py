@@ -1,15 +1,13 @@
 """Celery and Kombu on KubeMQ.
 
-Importing this package registers ``kubemq://`` and ``kubemq+tls://``. gRPC is loaded on first use.
+Installing this package registers ``kubemq://`` and ``kubemq+tls://``. Importing it does the same
+where Python reads no ``.pth`` files, as in a frozen program. gRPC is loaded on first use.
 """
 
 from importlib import import_module, metadata
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from kombu.transport import TRANSPORT_ALIASES
-
-from kubemq_celery_common.names import SCHEME_SPELLINGS
+import _kubemq_celery_hook  # noqa: F401
 
 if TYPE_CHECKING:
     from .backend import KubeMQResultBackend as KubeMQResultBackend
@@ -21,17 +19,6 @@ if TYPE_CHECKING:
 __all__ = ["Channel", "Transport", "__version__"]
 
 _MODULES = {"Channel": ".transport", "Transport": ".transport", "KubeMQResultBackend": ".backend"}
-
-TRANSPORT_ALIASES.update(
-    dict.fromkeys(
-        (*SCHEME_SPELLINGS, "kubemq+tls", "kubemq+async"), "kubemq_celery.transport:Transport"
-    )
-)
-
-if find_spec("celery"):
-    from . import _celery
-
-    _celery.register()
 
 
 def __getattr__(name: str) -> object:

@@ -1,32 +1,11 @@
-"""Registration with Celery. The worker's own modules load only when a worker starts."""
+"""What Celery needs in a process that uses KubeMQ. A worker's own modules load when it starts."""
 
-import sys
-from typing import Any
-
-from celery import signals
-from celery.app.backends import BACKEND_ALIASES
-
-from kubemq_celery_common.names import SCHEME_SPELLINGS
+from _kubemq_celery_hook import when_imported
 
 from . import patches
 
 
 def register() -> None:
-    BACKEND_ALIASES.update(
-        dict.fromkeys(SCHEME_SPELLINGS, "kubemq_celery.backend:KubeMQResultBackend")
-    )
+    """The start-up hook calls this once, when both Celery and our client have been imported."""
     patches.keep_grpc_files_in_children()
-    signals.worker_init.connect(_on_worker_init)
-    signals.import_modules.connect(_on_import_modules)
-
-
-def _on_import_modules(**_: Any) -> None:
-    if "flower.app" in sys.modules:
-        patches.show_queues_in_flower()
-
-
-def _on_worker_init(sender: Any, **_: Any) -> None:
-    if sender.app.connection_for_read().transport.driver_type == "kubemq":
-        from . import worker
-
-        worker.install(sender.app)
+    when_imported(["flower.utils.broker"], patches.show_queues_in_flower)
