@@ -5,7 +5,7 @@ VENV ?= .venv
 # The worker tests mostly wait, so more processes than cores pays.
 JOBS ?= 6
 OLDEST_PYTHON ?= python3.10
-NEWEST_PYTHON ?= python3.13
+NEWEST_PYTHON ?= python3.14
 # The Pants on PyPI runs on nothing newer.
 PANTS_PYTHON ?= python3.9
 
@@ -15,9 +15,11 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 PACKAGES := $(wildcard packages/*)
+PROTOBUF_TESTS := packages/common packages/pytest-kubemq/tests/test_celery.py
 PANTS_VERSION := $(shell sed -n 's/^pants_version = "\(.*\)"/\1/p' pants.toml)
 
-.PHONY: demo test lint bench chaos docs test-oldest test-newest pants pants-all dist installs upstream
+.PHONY: demo test lint bench chaos docs test-oldest test-newest test-protobuf
+.PHONY: pants pants-all dist installs airflow upstream
 
 demo: $(VENV)/.packages
 	@$(BIN)/python examples/quickstart/demo.py $(if $(URL),'$(URL)')
@@ -46,10 +48,15 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) PINS="-c requirements/oldest.txt"
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+	$(MAKE) test VENV=.venv-newest PYTHON=$(NEWEST_PYTHON) UPGRADE=protobuf
 
 test-celery-%:
 	$(MAKE) test VENV=.venv-celery-$* PINS="celery~=$*.0 kombu~=$*.0"
+
+# The kubemq package holds protobuf at 5. This tries the newest, on the code that touches it.
+test-protobuf: $(VENV)/.installed
+	$(INSTALL) --upgrade --no-warn-conflicts --target build/protobuf protobuf
+	PYTHONPATH=$(abspath build/protobuf) $(MAKE) test ARGS="$(PROTOBUF_TESTS) $(ARGS)"
 
 # Pants and the distributions.
 
@@ -63,8 +70,11 @@ dist: .venv-pants/pex
 	rm -rf dist
 	tools/pants package ::
 
-installs: dist $(VENV)/.installed
+installs: dist $(VENV)/.with-installs
 	$(BIN)/pytest -n $(JOBS) -m slow tests/distributions $(ARGS)
+
+airflow: $(VENV)/.with-installs
+	$(BIN)/pytest -m slow tests/test_airflow.py $(ARGS)
 
 # Environments.
 
@@ -78,6 +88,7 @@ upstream: $(VENV)/.installed
 
 $(VENV)/.installed: requirements-dev.txt $(VENV)/.packages
 	$(INSTALL) $(PINS) -r $<
+	$(if $(UPGRADE),$(INSTALL) --upgrade --no-warn-conflicts $(UPGRADE))
 	@touch $@
 
 $(VENV)/.with-%: requirements/%.txt $(VENV)/.installed

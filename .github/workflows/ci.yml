@@ -22,7 +22,8 @@ jobs:
           - { python: "3.10", target: test-oldest }
           - { python: "3.11", target: test-celery-5.5 }
           - { python: "3.12", target: test-celery-5.6 }
-          - { python: "3.13", target: test-newest ARGS=--cov }
+          - { python: "3.13", target: test ARGS=--cov }
+          - { python: "3.14", target: test-newest } # With the newest protobuf.
     steps:
       - uses: actions/checkout@v5
         with:
@@ -55,6 +56,17 @@ jobs:
         with:
           python-version: "3.13"
       - run: make test JOBS=2 ARGS="-m slow tests/guarantee"
+
+  airflow:
+    name: a DAG on Airflow
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: make airflow
 
   lint:
     runs-on: ubuntu-latest
