@@ -26,7 +26,7 @@ spec:
           command: [celery, -A, tasks, kubemq, upkeep]
           env: &env
             - name: KUBEMQ_URL
-              value: kubemq://kubemq-cluster-grpc.kubemq.svc.cluster.local:50000
+              value: kubemq://kubemq-next-grpc.kubemq.svc.cluster.local:50000
           resources: &resources
             requests:
               cpu: 50m

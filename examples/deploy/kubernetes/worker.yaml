@@ -24,8 +24,8 @@ spec:
           image: kubemq-celery-example
           env:
             - name: KUBEMQ_URL
-              # KubeMQ's operator gives a cluster called NAME the service NAME-grpc.
-              value: kubemq://kubemq-cluster-grpc.kubemq.svc.cluster.local:50000
+              # The service after `helm install kubemq-next kubemq-next/kubemq-next -n kubemq`.
+              value: kubemq://kubemq-next-grpc.kubemq.svc.cluster.local:50000
           resources:
             requests:
               cpu: 500m
