@@ -35,6 +35,12 @@ def sleepy(*arguments):
     time.sleep(0.01)
 
 
+@app.task(name="slow", ignore_result=True)
+def slow(*arguments):
+    stamp(*arguments)
+    time.sleep(0.05)
+
+
 @app.task(name="count")
 def count(results):
     return len(results)

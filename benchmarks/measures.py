@@ -9,12 +9,13 @@ import statistics
 import subprocess
 import sys
 import time
+from datetime import datetime, timedelta, timezone
 from functools import partial
 
 from celery import chord
 
 from . import procfs, rig
-from .app import app, count, empty, sleepy, stored
+from .app import app, count, empty, sleepy, slow, stored
 
 WARM_UP = 20
 QUEUE = app.conf.task_default_queue
@@ -108,6 +109,25 @@ def drain(label, tasks=4000, backlog=0, task=empty, workers=1, padding=None):
     return figures
 
 
+def fleet(label, tasks=3000):
+    """Time 24 consumers, leaving out the first and last tenth, in which not all are at work."""
+    fill(slow, tasks)
+    solo = ("-P", "solo", "-c", "1", "--without-gossip", "--without-mingle", "--without-heartbeat")
+    with rig.workers(24, [f"{QUEUE}-idle"], solo):
+        app.control.add_consumer(QUEUE)
+        times = sorted(started for _, started in rig.ledger(tasks))[tasks // 10 : -tasks // 10]
+    return {f"24 consumers, 50 ms tasks, {label}, /s": (len(times) - 1) / (times[-1] - times[0])}
+
+
+def one_eta(tasks=3000):
+    with rig.workers():
+        eta = datetime.now(timezone.utc) + timedelta(seconds=20)
+        due = time.monotonic() + 20
+        fill(empty, tasks, eta=eta)
+        late = max(started for _, started in rig.ledger(tasks)) - due
+    return {"The last of 3,000 tasks with one ETA is late by, s": late}
+
+
 def burst(tasks=60):
     """Time short tasks from the first publish until the last has ended, five times over."""
     spans = []
@@ -161,6 +181,9 @@ MEASURES = {
     "workers-4": partial(drain, "Draining with 4 workers", workers=4),
     "workers-8": partial(drain, "Draining with 8 workers", workers=8),
     "burst": burst,
+    "network-1": partial(fleet, "prefetch 1, 2 ms each way"),
+    "network-4": partial(fleet, "prefetch 4, 5 ms each way"),
+    "one-eta": one_eta,
     "slow-1": partial(drain, "Draining 10 ms tasks, 1 worker", 1000, task=sleepy),
     "slow-2": partial(drain, "Draining 10 ms tasks, 2 workers", 2000, task=sleepy, workers=2),
     "slow-4": partial(drain, "Draining 10 ms tasks, 4 workers", 3000, task=sleepy, workers=4),

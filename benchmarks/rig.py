@@ -18,9 +18,9 @@ def wait_until(condition, timeout=900):
 
 
 @contextlib.contextmanager
-def workers(count=1, queues=()):
-    """Yield the process IDs of prefork workers, each with two children, once they are ready."""
-    command = [sys.executable, "-m", "celery", "-A", "benchmarks.app", "worker", "-c", "2"]
+def workers(count=1, queues=(), pool=("-c", "2")):
+    """Yield the process IDs of workers, by default with two children, once they are ready."""
+    command = [sys.executable, "-m", "celery", "-A", "benchmarks.app", "worker", *pool]
     command += ["-Q", ",".join(queues)] if queues else []
     with contextlib.ExitStack() as stack:
         log = stack.enter_context((FOLDER / "log").open("a"))
@@ -28,7 +28,7 @@ def workers(count=1, queues=()):
             stack.enter_context(running([*command, "-n", f"w{n}"], stdout=log, stderr=log)).pid
             for n in range(count)
         ]
-        wait_until(lambda: all((FOLDER / f"{pid}.ready").exists() for pid in pids), 60)
+        wait_until(lambda: all((FOLDER / f"{pid}.ready").exists() for pid in pids), 120)
         yield pids
 
 

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.proxy import delaying
+
 from . import report, servers
 
 #: Each measure of measures.py, with its rounds.
@@ -18,19 +20,30 @@ ROUNDS = {
     # A change in the machine's speed moves one round by more than the brokers differ.
     "publish": 15,
     **dict.fromkeys(["drain", "workers-2", "workers-4", "workers-8", "burst"], 5),
-    **dict.fromkeys(["late-acks", "results"], 3),
+    **dict.fromkeys(["network-1", "network-4", "one-eta", "late-acks", "results"], 3),
     **dict.fromkeys(["slow-1", "slow-2", "slow-4", "backlog-10k", "backlog-100k"], 3),
     **dict.fromkeys(["1kb", "1mb", "spread", "chords", "idle", "imports"], 3),
 }
+#: For the measures across a network: the seconds each way, and each consumer's prefetch.
+NETWORKS = {"network-1": (0.002, 1), "network-4": (0.005, 4)}
 
 
 def measure(name, url):
+    if name not in NETWORKS:
+        return run_measure(name, url, task_acks_late=name == "late-acks")
+    (scheme, address), (delay, prefetch) = url.split("://"), NETWORKS[name]
+    with delaying(address, delay) as far:
+        settings = {"task_acks_late": True, "worker_prefetch_multiplier": prefetch}
+        return run_measure(name, f"{scheme}://{far}", **settings)
+
+
+def run_measure(name, url, **settings):
     """Run one measure, in a process that has loaded no other broker's client."""
     config = {
         "broker_url": url,
         "result_backend": "rpc://" if url.startswith("amqp") else url,
         "task_default_queue": f"bench-{secrets.token_hex(4)}",
-        "task_acks_late": name == "late-acks",
+        **settings,
     }
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, "BENCH_CONFIG": json.dumps(config), "BENCH_FOLDER": folder}
@@ -38,13 +51,13 @@ def measure(name, url):
         return json.loads(subprocess.check_output(command, env=env))
 
 
-def collect(rounds, brokers):
+def collect(rounds, brokers, profile):
     figures = {}
     with contextlib.ExitStack() as stack:
         # RabbitMQ is slow to start. The others start afresh for each run.
         rabbitmq = "rabbitmq" in brokers and stack.enter_context(servers.rabbitmq())
         starters = {
-            "kubemq": servers.kubemq,
+            "kubemq": lambda: servers.kubemq(profile),
             "redis": servers.redis,
             "rabbitmq": lambda: contextlib.nullcontext(rabbitmq),
         }
@@ -65,12 +78,13 @@ def main():
     parser.add_argument("--only", choices=list(ROUNDS), default=list(ROUNDS), **many)
     parser.add_argument("--brokers", choices=list(report.NAMES), default=list(report.NAMES), **many)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N")
+    parser.add_argument("--profile", choices=["community", "current"], default="community")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), metavar="FOLDER")
     options = parser.parse_args()
     if missing := servers.missing(options.brokers):
         sys.exit("\n".join(missing))
     rounds = {name: options.rounds or ROUNDS[name] for name in options.only}
-    figures = collect(rounds, options.brokers)
+    figures = collect(rounds, options.brokers, options.profile)
     print(table := report.table(figures))
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "figures.json").write_text(json.dumps(figures, indent=1))

@@ -42,8 +42,8 @@ def running(command, **options):
 
 
 @contextlib.contextmanager
-def kubemq():
-    with KubeMQProcess(os.environ["KUBEMQ_SERVER_BIN"]) as server:
+def kubemq(profile="community"):
+    with KubeMQProcess(os.environ["KUBEMQ_SERVER_BIN"], profile=profile) as server:
         yield server.url
 
 

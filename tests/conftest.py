@@ -2,8 +2,17 @@ import socket
 
 import pytest
 
+from kubemq_celery_common.timings import timings
+from tests.support import pace
 from tests.support.deployment import Deployment
 from tests.support.released import unpack
+
+
+@pytest.fixture(autouse=True)
+def short_waits():
+    timings.shorten(pace.FACTOR)
+    yield
+    timings.shorten(1)
 
 
 @pytest.fixture

@@ -7,12 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kombu.exceptions import OperationalError
 
-from kubemq_celery._commands.connecting import connect
-from kubemq_celery._model.channels import lock_channel
-from kubemq_celery._store.counts import count
-from kubemq_celery_common.client import Client
-from kubemq_celery_common.messages import Message
-from kubemq_celery_common.settings import Settings
+from kubemq_celery_common.timings import timings
 from tests.support.events import listening
 from tests.support.proxy import Proxy
 
@@ -50,7 +45,7 @@ def test_everything_resumes_after_restarts(deployment, own_broker, pool):
 def test_reserved_and_scheduled_tasks_survive_a_restart(deployment, own_broker, tmp_path, kill):
     deployment.configure(task_acks_late=True)
     deployment.worker()
-    deployment.send("work", "scheduled", countdown=15)
+    deployment.send("work", "scheduled", countdown=6)
     for key in range(12):
         deployment.send("work", key, 0, str(tmp_path / "gate"))
     deployment.wait_for(lambda: deployment.size() == 4 and len(deployment.ran("start")) == 2)
@@ -60,27 +55,19 @@ def test_reserved_and_scheduled_tasks_survive_a_restart(deployment, own_broker, 
 
 
 @pytest.mark.parametrize("successors", [1, 3])
-def test_reserved_tasks_return_though_a_crash_stranded_their_lease(
+def test_reserved_tasks_return_though_the_server_crashed_with_their_worker(
     deployment, own_broker, tmp_path, successors
 ):
     deployment.configure(task_acks_late=True)
     for key in range(12):
         deployment.send("work", key, 0, str(tmp_path / "gate"))
     victim = deployment.worker()
-    server = connect(deployment.app)
-    deployment.wait_for(lambda: count(server, [deployment.queue])[0].held == 8)
-    (lease,) = {record.subject for record in server.registry.all("lease")}
+    deployment.wait_for(lambda: deployment.counts().held == 8)
     victim.kill()
-    # The server gives its start in whole seconds.
-    deployment.wait_for(lambda: time.time() > server.client.ping().started + 1)
-    own_broker.restart()
+    own_broker.restart(kill=True)
     (tmp_path / "gate").touch()
-    deployment.wait_for(lambda: deployment.size() == 4)
-    with server.client.downstream() as holder:
-        # Like a holder that nobody owns, it takes whatever is sent there later too.
-        assert holder.get(lock_channel(lease), 10).messages
-        deployment.workers(successors)
-        deployment.wait_for(lambda: set(deployment.ran()) == set(range(12)))
+    deployment.workers(successors)
+    deployment.wait_for(lambda: set(deployment.ran()) == set(range(12)))
 
 
 def test_a_worker_goes_on_after_the_broker_lost_its_data(deployment, own_broker):
@@ -90,15 +77,23 @@ def test_a_worker_goes_on_after_the_broker_lost_its_data(deployment, own_broker)
     assert deployment.wait_for_count(1)[0]["key"] == "after"
 
 
-def test_a_silent_link_is_noticed(deployment, kubemq_address):
-    options = {"grpc_keepalive_time": 1, "grpc_keepalive_timeout": 4}
+def test_a_worker_whose_link_falls_silent_gets_its_reserved_tasks_back(
+    deployment, kubemq_address, tmp_path
+):
+    """The server still has the old connection, so no other process could rescue them."""
+    deployment.configure(task_acks_late=True)
+    options = {"grpc_keepalive_time": 0.5, "grpc_keepalive_timeout": 3, "connection_timeout": 3}
+    for key in range(6):
+        deployment.send("work", key, 0, str(tmp_path / "gate") if key < 2 else None)
     with Proxy(kubemq_address) as proxy:
         worker = deployment.worker(broker_url=proxy.url, broker_transport_options=options)
-        proxy.silence()
+        deployment.wait_for(lambda: deployment.counts().held == 6)
+        proxy.silence(keep_open=True)
         deployment.wait_for(lambda: "Connection to broker lost" in worker.log)
-        deployment.wait_for(lambda: deployment.app.control.ping(limit=1))
+        (tmp_path / "gate").touch()
         deployment.send("work", "after")
-        assert deployment.wait_for_count(1)[0]["key"] == "after"
+        deployment.wait_for(lambda: set(deployment.ran()) == {*range(6), "after"})
+    assert all(deployment.ran("start").count(key) == 1 for key in range(2, 6))
 
 
 def test_a_publish_to_a_dead_address_raises(deployment, dead_address):
@@ -138,24 +133,14 @@ def test_workers_and_producers_fail_over(deployment, kubemq_address):
     assert f"Connected to {deployment.url}" in worker.log
 
 
-@pytest.fixture
-def one_stranded(deployment):
-    """The queue counts a message that no worker can get."""
-    client = Client(Settings.read(deployment.url, {}))
-    with client.downstream() as holder:
-        client.send(Message(deployment.queue, b"held"))
-        assert holder.get(deployment.queue).messages
-        yield
-
-
-def test_stranded_messages_are_reported(deployment, one_stranded):
-    worker = deployment.worker()
-    deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
-
-
 @pytest.mark.kubemq(only="fake")
-def test_one_slow_census_does_not_put_off_the_next(deployment, kubemq_broker, one_stranded):
-    worker = deployment.worker(pool="solo")
+def test_a_stalled_server_makes_no_task_run_twice(deployment, kubemq_broker):
+    deployment.configure(task_acks_late=True)
+    deployment.workers(2, pool="solo")
+    for key in range(200):
+        deployment.send("work", key, 0.01)
+    deployment.wait_for_count(20)
     with kubemq_broker.stall():
-        time.sleep(6.5)  # The length of the stall, within which a census is due.
-    deployment.wait_for(lambda: "1 message(s) are stranded" in worker.log)
+        time.sleep(2 * timings.silence)  # The length of the stall.
+    deployment.wait_for_count(200)
+    assert sorted(deployment.ran("start")) == list(range(200))

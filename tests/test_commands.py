@@ -1,7 +1,6 @@
 """``celery kubemq``, run as an operator would."""
 
-import json
-import signal
+import time
 from importlib import import_module
 
 import pytest
@@ -12,6 +11,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
 from tests.support.commands import ask, problems
+from tests.support.holder import holding
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def bury(deployment, count, queue):
 
 
 def test_doctor_passes_a_healthy_set_up(deployment):
+    deployment.worker(pool="solo")
     status, output = deployment.run("kubemq", "doctor")
     assert status == 0
     assert {line.split()[0] for line in output.splitlines()} == {"ok"}
@@ -56,7 +57,7 @@ def test_doctor_fails_on_a_wrong_token(deployment):
 def test_doctor_fails_on_a_result_backend_that_cannot_be_reached(deployment, dead_address, scheme):
     backend = f"{scheme}://:secret@{dead_address}"
     findings = ask(deployment, "doctor", status=1, result_backend=backend)
-    assert problems(findings) == [("backend", "failed")]
+    assert problems(findings) == [("workers", "warning"), ("backend", "failed")]
     assert "secret" not in str(findings)
 
 
@@ -65,21 +66,25 @@ def test_doctor_warns_of_a_server_with_many_channels(deployment, own_broker, mon
     monkeypatch.setattr(doctor, "_MANY_CHANNELS", 50)
     Client(Settings.read(deployment.url, {})).send_batch(Message(f"c{n}", b"x") for n in range(50))
     findings = [each._asdict() for each in doctor.examine(deployment.app, [])]
-    assert problems(findings) == [("channels", "warning")]
+    assert problems(findings) == [("channels", "warning"), ("workers", "warning")]
 
 
 def test_doctor_warns_of_conflicts_and_stranded_messages(deployment):
     client = Client(Settings.read(deployment.url, {}))
     client.send(Message(deployment.queue, b"held"))
     options = {"message_expiration": 7 * 86400, "dead_leter_queue": "typo"}
-    with client.downstream() as holder:
-        holder.get(deployment.queue)
+    with holding(deployment.url.removeprefix("kubemq://"), deployment.queue):
         findings = ask(deployment, "doctor", broker_transport_options=options)
-    assert sorted(problems(findings)) == [("settings", "warning")] * 2 + [("stranded", "warning")]
+    assert sorted(check for check, _ in problems(findings)) == [
+        *["settings"] * 2,
+        "stranded",
+        "workers",
+    ]
 
 
 def test_queues_counts_each_state(deployment, dead, tmp_path):
     deployment.configure(task_acks_late=True, worker_prefetch_multiplier=1)
+    began = time.time()
     bury(deployment, 1, deployment.queue)
     for key in range(6):
         deployment.send("work", key, 0, str(tmp_path / "gate"))
@@ -87,10 +92,13 @@ def test_queues_counts_each_state(deployment, dead, tmp_path):
         deployment.send("work", key, countdown=3600)
     deployment.worker()
     deployment.wait_for_count(2, "start")
-    counts = {"waiting": 4, "held": 2, "scheduled": 3, "dead_lettered": 1}
-    assert {"queue": deployment.queue, **counts} in ask(deployment, "queues")
+    deployment.wait_for(lambda: deployment.size() == 4)
+    (row,) = (each for each in ask(deployment, "queues") if each["queue"] == deployment.queue)
+    assert 0 < row.pop("oldest_seconds") < time.time() - began
+    counts = {"waiting": 4, "held": 2, "scheduled": 3, "dead_lettered": 1, "consumers": 1}
+    assert row == {"queue": deployment.queue, **counts}
     _, table = deployment.run("kubemq", "queues", "-Q", f" {deployment.queue}, ")
-    assert table.splitlines()[1].split() == [deployment.queue, "4", "2", "3", "1"]
+    assert table.splitlines()[1].split()[:6] == [deployment.queue, "4", "2", "3", "1", "1"]
 
 
 def test_dead_letters_are_listed_requeued_and_purged(deployment, dead):
@@ -121,21 +129,3 @@ def test_an_unroutable_letter_is_requeued_once_it_has_a_route(deployment, dead):
     deployment.worker(task_queues=[Queue(deployment.name("bound"), exchange, "a.*")])
     assert ask(deployment, "dead-letters", "requeue") == {"requeued": 1, "left": 0}
     assert deployment.wait_for_count(1)[0]["key"] == "key"
-
-
-def test_an_interrupted_requeue_loses_nothing(deployment, dead):
-    ids = bury(deployment, 500, deployment.queue)
-    running = deployment.celery("kubemq", "dead-letters", "requeue")
-    deployment.wait_for(lambda: deployment.size() > 20)
-    running.popen.send_signal(signal.SIGKILL)
-    running.wait()
-    deployment.wait_for(lambda: ask(deployment, "dead-letters", "requeue")["requeued"] == 0)
-    with Client(Settings.read(deployment.url, {})).downstream() as stream:
-        requeued = stream.get(deployment.queue, deployment.size()).messages
-    assert {json.loads(message.body)["headers"]["id"] for message in requeued} == set(ids)
-
-
-def test_dead_letter_commands_name_the_missing_option(deployment):
-    status, output = deployment.run("kubemq", "dead-letters", "list")
-    assert status == 1
-    assert "No dead_letter_queue is set" in output

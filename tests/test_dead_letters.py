@@ -4,7 +4,9 @@ import pytest
 
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
+from kubemq_celery_common.reader import Reader
 from kubemq_celery_common.settings import Settings
+from tests.support.commands import ask
 
 
 @pytest.fixture
@@ -31,14 +33,33 @@ def test_a_requeued_task_comes_back_as_redelivered(deployment):
     assert [entry["redelivered"] for entry in deployment.entries("start")] == [False, True]
 
 
-def test_a_rejected_task_runs_once_without_a_dead_letter_queue(deployment):
-    worker = deployment.worker(concurrency=1)
+def test_by_default_what_is_rejected_unknown_or_undecodable_is_a_dead_letter(deployment):
     deployment.send("reject", "rejected", False)
+    deployment.app.send_task("removed.by.a.deploy")
+    with deployment.app.producer_or_acquire() as producer:
+        broken = {"content_type": "application/json", "content_encoding": "utf-8"}
+        producer.publish("{", deployment.queue, headers={"task": "work", "id": "id"}, **broken)
     deployment.send("work", "next")
+    worker = deployment.worker(concurrency=1)
     deployment.wait_for_count(1)
-    worker.stop()
-    assert deployment.ran("start") == ["rejected", "next"]
-    assert deployment.size() == 0
+    assert worker.stop() == 0
+    assert (deployment.ran("start"), deployment.size()) == (["rejected", "next"], 0)
+    letters = ask(deployment, "dead-letters", "list")
+    assert sorted(each["task"] for each in letters) == ["reject", "removed.by.a.deploy", "work"]
+
+
+def test_dead_letters_go_after_their_retention(deployment):
+    deployment.configure(broker_transport_options={"dead_letter_retention": 2})
+    deployment.worker(pool="solo")
+    deployment.send("reject", "key", False)
+    for size in (1, 0):
+        deployment.wait_for(lambda size=size: deployment.size("kombu.dead-letters") == size)
+
+
+def test_a_task_runs_though_its_custom_request_raised_once(deployment):
+    deployment.worker()
+    deployment.send("fussy", "key")
+    assert deployment.wait_for_count(1)[0]["key"] == "key"
 
 
 def test_rejected_and_unknown_tasks_become_dead_letters(deployment, dead):
@@ -85,6 +106,17 @@ def test_foreign_bodies_are_set_aside_once_and_the_worker_goes_on(deployment):
     deployment.wait_for_count(1)
     assert worker.stop() == 0
     assert worker.log.count("not a Kombu envelope") == len(bodies)
-    aside = client.peek(f"kombu.aside.{deployment.queue}.unreadable", len(bodies) + 1)
-    assert [message.body for message in aside] == bodies
+    letters = Reader(client, "kombu.dead-letters").pages()
+    assert [each.body for page in letters for each in page] == bodies
     assert deployment.size() == 0
+
+
+def test_with_a_limit_of_one_a_task_kills_one_worker(deployment):
+    deployment.configure(broker_transport_options={"max_receive_count": 1})
+    poison = deployment.send("kill_worker", "poison")
+    assert deployment.worker(concurrency=1, wait=False).wait() == -9
+    deployment.worker(concurrency=1)
+    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 1)
+    (letter,) = ask(deployment, "dead-letters", "list")
+    assert (letter["id"], letter["reason"]) == (poison.id, "max_receive_count")
+    assert deployment.ran("start") == ["poison"]

@@ -16,6 +16,7 @@ from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.names import channel_name
 from kubemq_celery_common.settings import Settings
+from tests.support.commands import ask
 
 ODD = [
     None,
@@ -74,7 +75,8 @@ def test_a_body_of_the_wrong_shape_becomes_a_dead_letter(deployment, client, dea
     deployment.send("work", "after")
     worker = deployment.worker()
     deployment.wait_for_count(1)
-    assert client.watch(dead, 30).result().tags["kombu-dead-reason"] == "rejected"
+    assert deployment.wait_for(lambda: deployment.size(dead)) == 1
+    assert ask(deployment, "dead-letters", "list")[0]["reason"] == "rejected"
     assert worker.stop() == 0
 
 
@@ -83,28 +85,36 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
     task["headers"]["eta"] = task["headers"]["expires"] = None
     names = [
         "priority",
-        *(f"kombu-{e}" for e in ("level", "due", "expires", "failures", "dead-at", "sent")),
+        *(f"kombu-{e}" for e in ("level", "due", "expires", "failures", "dead-at", "sent", "copy")),
     ]
     entry = {"v": 1, "subject": "0" * 16, "lasting": False, "at": time.time(), "removed": False}
-    started = client.ping().started
+    queue, seat = deployment.queue, "kombu.seat.9"
     entries = [
-        entry | {"kind": "lease", "fields": [deployment.queue, "host", started]},
-        entry | {"kind": "binding", "fields": ["direct", "key", deployment.queue]},
-        entry | {"kind": "priority", "subject": deployment.queue, "fields": [1]},
-        entry | {"kind": "delays", "subject": deployment.queue, "fields": []},
-        entry | {"kind": "queue", "subject": deployment.queue, "fields": [], "lasting": True},
-        entry | {"kind": "renewal", "subject": deployment.queue, "fields": [time.time()]},
-        entry | {"kind": "loss", "subject": deployment.queue, "fields": [3, True]},
-        entry | {"kind": "canary", "subject": "kombu.probe.idle", "fields": [1.5, started]},
-        entry | {"kind": "presence", "fields": ["client", 86400.0]},
+        entry | {"kind": "lease", "fields": [queue, "host", 1]},
+        entry | {"kind": "binding", "fields": ["direct", "key", queue]},
+        *(
+            entry | {"kind": kind, "subject": subject, "fields": fields}
+            for kind, subject, fields in [
+                ("priority", queue, [1]),
+                ("delays", queue, []),
+                ("uses", queue, [f"kombu.delay.{queue}.0"]),
+                ("queue", queue, []),
+                ("renewal", queue, [1, 0.0, 0.0]),
+                ("loss", queue, [3, True]),
+                ("claim", seat, [1, "9.dead.dead"]),
+                ("serves", "9", [queue]),
+                ("position", "elsewhere", [1, 0, 0]),
+                ("reply", "elsewhere", [1, "9.dead.dead"]),
+            ]
+        ),
     ]
-    journal = f"kombu.journal.{deployment.queue}.{entry['subject']}"
+    journal = "kombu.journal.9"
     for number in range(400):
         envelope = task | {"body": encoded(mutated([[1, 2], {}, {"chain": None}], rng))}
         if number % 4:
             envelope = task | {"headers": mutated(task["headers"], rng)}
             envelope = mutated(task, rng) if number % 2 else envelope
-        tags = {rng.choice(names): ascii(rng.choice(ODD))}
+        tags = {"queue": queue, rng.choice(names): ascii(rng.choice(ODD))}
         elsewhere = [dead, journal, f"kombu.delay.{deployment.queue}.0"]
         channel = rng.choice(elsewhere) if number % 5 == 0 else deployment.queue
         client.send(Message(channel, json.dumps(envelope).encode(), tags))
@@ -113,12 +123,8 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
     for odd in (json.dumps(each).encode() for each in ODD):
         client.send(Message(journal, odd, metadata="kombu-settled/1"))
         client.send(
-            Message(f"kombu.turn.{deployment.queue}.{started}", odd, metadata="kombu-turn/1")
-        )
-        client.send(
             Message("kombu.registry.checkpoint", odd, {"covers": "x"}, "kombu-checkpoint/1")
         )
-    client.send(Message(f"kombu.lease.{entry['subject']}", b"lock"))
 
     worker = deployment.worker()
     for odd in ODD:
@@ -135,7 +141,8 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
         ["queues"],
         ["scheduled", "list"],
         ["upkeep", "--once"],
-        ["dead-letters", "list"],
+        ["waiting", "list"],
+        ["dead-letters", "list", "--json", "--limit", "0"],
         ["dead-letters", "requeue"],
     ):
         status, output = deployment.run("kubemq", *command)
@@ -147,12 +154,12 @@ def test_no_message_stops_a_worker_or_a_command(deployment, own_broker, client, 
 def test_an_eta_with_no_time_zone_waits_in_the_broker_as_utc(deployment, client):
     deployment.worker(env={"TZ": "Asia/Tokyo"})
     task, now = a_task(deployment, client), datetime.now(timezone.utc).replace(tzinfo=None)
-    for key, seconds in (("far", 3600), ("near", 4)):
+    for key, seconds in (("far", 3600), ("near", 2)):
         task["headers"] |= {"task": "work", "eta": (now + timedelta(seconds=seconds)).isoformat()}
         task["body"] = encoded([[key], {}, {}])
         client.send(Message(deployment.queue, json.dumps(task).encode()))
     (near,) = deployment.wait_for_count(1)
-    assert near["at"] >= now.replace(tzinfo=timezone.utc).timestamp() + 4
+    assert near["at"] >= now.replace(tzinfo=timezone.utc).timestamp() + 2
     assert list(deployment.app.control.inspect(limit=1, timeout=30).scheduled().values()) == [[]]
 
 
@@ -196,9 +203,10 @@ def test_doctor_reports_a_skewed_clock(deployment):
 
 def test_a_worker_with_a_slow_clock_does_not_send_a_due_task_round_again(deployment, client):
     deployment.send("work", "due", countdown=1)
-    take = "q = app.connection().SimpleQueue(app.conf.task_default_queue); q.get(timeout=30).ack()"
+    take = "q = app.connection().SimpleQueue(app.conf.task_default_queue); m = q.get(timeout=30)"
+    take += "; m.ack(); assert m.delivery_info['redelivered'] is False"
     deployment.script(SKEWED.format(-90) + take)
-    assert client.depths([deployment.queue])[deployment.queue] == (0, 1)
+    assert deployment.counts()[1:4] == (0, 0, 0)
 
 
 def test_purge_removes_and_counts_large_tasks_behind_small_ones(deployment):

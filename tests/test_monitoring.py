@@ -9,10 +9,10 @@ import pytest
 from kombu import Queue
 from prometheus_client.parser import text_string_to_metric_families
 
+from kubemq_celery._commands.metrics import registry_for
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
-from tests.support.commands import ask
-from tests.support.interposer import Interposer
+from tests.support.holder import holding
 
 ODD = 'a "queue"\\ <b>é'
 
@@ -59,18 +59,20 @@ def test_metrics_count_each_state_and_make_no_channel(deployment, own_broker, tm
     scrape = serve(deployment)
     assert scrape()["workers",] == 0
     channels = own_broker.channels()
-    with Client(Settings.read(deployment.url, {})).downstream() as holder:
-        holder.get("stuck")
+    with holding(own_broker.address, "stuck", 3):
         first = scrape()
     assert own_broker.channels() == channels
     assert (first["up",], first["server_channels",]) == (1, len(channels))
     assert [first["tasks_waiting", name] for name in (queue, ODD, "EU.x")] == [5, 2, 1]
-    assert [first["tasks_stranded", name] for name in (queue, "stuck")] == [0, 1]
+    assert [first["tasks_stranded", name] for name in (queue, "stuck")] == [0, 3]
 
     worker = deployment.worker(pool="solo", concurrency=1)
     deployment.wait_for_count(1, "start")
     states = [(f"tasks_{state}", queue) for state in ("waiting", "held", "scheduled", "dead")]
-    deployment.wait_for(lambda: list(map(scrape().get, [*states, ("workers",)])) == [4, 1, 1, 1, 1])
+    states.append(("consumers", queue))
+    deployment.wait_for(
+        lambda: list(map(scrape().get, [*states, ("workers",)])) == [4, 1, 1, 1, 1, 1]
+    )
     age = ("oldest_task_age_seconds", ODD)
     assert 0 < first[age] < scrape()[age]
     worker.kill()
@@ -81,29 +83,44 @@ def test_metrics_say_when_the_server_is_down(deployment, dead_address):
     assert serve(deployment, broker_url=f"kubemq://{dead_address}")() == {("up",): 0}
 
 
-@pytest.mark.kubemq(only="fake", channel_management=True)
-def test_a_server_without_depths_is_asked_for_its_list(deployment, kubemq_broker):
-    with Interposer(kubemq_broker.address, without="QueuesInfo") as other_kind:
-        deployment.configure(broker_url=other_kind.url)
-        deployment.send("work", "key")
-        later = deployment.send("work", "later", countdown=3600)
-        found = serve(deployment)()
-        assert [found[f"tasks_{e}", deployment.queue] for e in ("waiting", "scheduled")] == [1, 1]
-        assert not [name for name in kubemq_broker.channels() if "turn" in name]
-        assert [row["id"] for row in ask(deployment, "scheduled", "list")] == [later.id]
-        deployment.worker(pool="solo")
-        assert deployment.wait_for_count(1)[0]["key"] == "key"
+@pytest.mark.kubemq(profile="current")
+def test_metrics_are_the_same_through_each_node_and_download_no_queue(deployment, own_broker):
+    deployment.worker("-Q", deployment.name("other"), pool="solo")
+    for key in range(150):
+        deployment.send("work", key)
+    deployment.send("work", "later", countdown=3600)
+    names = [
+        ("tasks_waiting", deployment.queue),
+        ("tasks_scheduled", deployment.queue),
+        ("workers",),
+    ]
+    for node in range(3):
+        options = {"client_id_prefix": f"node{node}"}  # Each has a connection of its own.
+        own_broker.refuse_listings(2)
+        app = deployment.new_app(broker_transport_options=options)
+        samples = (each for family in registry_for(app, []).collect() for each in family.samples)
+        found = {
+            (e.name.removeprefix("kubemq_celery_"), *e.labels.values()): e.value for e in samples
+        }
+        assert list(map(found.get, names)) == [150, 1, 1]
+    own_broker.refuse_listings(2)
+    assert deployment.run("kubemq", "doctor")[0] == 0
+    assert Client(Settings.read(deployment.url, {})).peek(deployment.queue)[0].sequence == 1
 
 
 def test_flower_shows_the_queues(deployment):
     deployment.configure(task_queue_max_priority=5, broker_transport_options={"namespace": "shop"})
     for priority in (0, 0, 3):
         deployment.send("work", "key", priority=priority)
+    deployment.send("work", "key", queue="unserved")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     options = ("--address=127.0.0.1", f"--port={port}")
     flower = deployment.celery("flower", *options, env={"FLOWER_UNAUTHENTICATED_API": "true"})
     deployment.wait_for(lambda: "Connected to" in flower.log)
-    (queue,) = json.loads(fetch(port, "/api/queues/length"))["active_queues"]
-    assert (queue["name"], queue["messages"]) == (deployment.queue, 3)
+    listed = json.loads(fetch(port, "/api/queues/length"))["active_queues"]
+    assert {each["name"]: each["messages"] for each in listed} == {
+        deployment.queue: 3,
+        "unserved": 1,
+    }
     assert f"<td>{deployment.queue}</td>" in fetch(port, "/broker")

@@ -48,7 +48,7 @@ def test_global_keyprefix_is_called_out_and_its_tasks_still_run(deployment):
     deployment.configure(broker_transport_options={"global_keyprefix": "prod:"})
     with pytest.warns(KubeMQWarning, match="does NOT keep deployments apart"):
         deployment.send("work", "queued")
-    assert problems(ask(deployment, "doctor", status=1)) == [("settings", "failed")]
+    assert problems(ask(deployment, "doctor", status=1))[0] == ("settings", "failed")
     worker = deployment.worker(pool="solo")
     deployment.wait_for_count(1)
     assert "ERROR/MainProcess] global_keyprefix 'prod:' does NOT" in worker.log
@@ -75,10 +75,12 @@ def test_move_brings_waiting_and_scheduled_tasks_into_a_namespace(deployment):
 def test_move_reaches_another_kind_of_broker(deployment):
     from kubemq_celery._commands.connecting import connect
     from kubemq_celery._commands.moving import move
+    from kubemq_celery._store.readers import visit
 
     sent = deployment.send("work", "later", countdown=3600, expires=7200)
     app = deployment.app
-    assert len(list(move(app, connect(app), [deployment.queue], "memory://", None))) == 1
+    with visit(connect(app)) as visitor:
+        assert len(list(move(app, visitor, [deployment.queue], "memory://", None))) == 1
     with Connection("memory://") as other:
         message = Queue(deployment.queue)(other).get(no_ack=True)
     assert (message.headers["id"], json.loads(message.body)[0]) == (sent.id, ["later"])

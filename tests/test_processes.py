@@ -107,7 +107,7 @@ def test_a_state_is_read_after_an_idle_connection_was_dropped(deployment, kubemq
 def test_a_refused_worker_stays_up_names_the_cause_and_backs_off(deployment, cause):
     if cause == "STORE_MAX_SUBSCRIBERS":
         client = Client(Settings.read(deployment.url, {}))
-        with contextlib.closing(client.follow("kombu.registry", 0, print)) as only:
+        with contextlib.closing(client.follow("kombu.registry", 1, print)) as only:
             only.catch_up()
     elif cause == "STORE_MAX_QUEUES":
         deployment.send("work", "takes the last channel")
@@ -116,7 +116,7 @@ def test_a_refused_worker_stays_up_names_the_cause_and_backs_off(deployment, cau
     # With no gossip, the first call to be refused is always that of the first heartbeat.
     worker = deployment.worker("--without-gossip", wait=False)
     deployment.wait_for(lambda: "tries are spaced out" in worker.log)
-    deployment.wait_for(after(5))
+    deployment.wait_for(after(3))
     assert worker.alive and cause in worker.log
     assert worker.log.count("Connected to") <= 5
     assert worker.log.count("broker lost") == 1
@@ -147,23 +147,6 @@ def test_processes_that_come_and_go_use_up_no_subscriptions_and_miss_no_record(d
     assert deployment.script(FOLLOWERS) == ""
 
 
-@pytest.mark.kubemq(only="fake", channel_management=True)
-def test_a_server_that_can_delete_channels_keeps_no_lease_or_journal(deployment, kubemq_broker):
-    def leftovers():
-        return [e for e in kubemq_broker.channels() if e.startswith(("kombu.j", "kombu.l"))]
-
-    deployment.configure(task_acks_late=True)
-    deployment.send("work", "slow", 1)
-    killed = deployment.worker(pool="solo")
-    deployment.wait_for_count(1, "start")
-    killed.kill()
-    assert len(leftovers()) == 2
-    worker = deployment.worker(pool="solo")
-    deployment.wait_for_count(1)
-    assert worker.stop() == 0
-    assert leftovers() == []
-
-
 @pytest.mark.kubemq(max_messages=100)
 def test_tasks_that_the_store_drops_are_reported(deployment):
     for key in range(300):
@@ -177,7 +160,7 @@ def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment):
     for key in range(300):
         deployment.send("work", key)
     worker = deployment.worker()
-    deployment.wait_for(lambda: "deleted at least 200 unread" in worker.log)
+    deployment.wait_for(lambda: "deleted 200 unread" in worker.log)
     assert sorted(entry["key"] for entry in deployment.wait_for_count(100)) == [*range(200, 300)]
 
 

@@ -8,7 +8,6 @@ from collections import Counter
 import pytest
 
 from kubemq_celery._commands.connecting import connect
-from kubemq_celery._store.counts import count
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
@@ -24,17 +23,16 @@ def gate(deployment, tmp_path):
 def holding(deployment, tasks, *arguments, **options):
     """Start a worker, and return it once it has that many tasks in its journal."""
     worker = deployment.worker(*arguments, **options)
-    server = connect(deployment.app)
-    deployment.wait_for(lambda: count(server, [deployment.queue])[0].held == tasks)
+    deployment.wait_for(lambda: deployment.counts().held == tasks)
     return worker
 
 
-def test_a_short_retention_in_one_worker_does_not_end_another_s_lease(deployment, gate):
+def test_a_short_retention_in_one_worker_does_not_cost_another_its_tasks(deployment, gate):
     deployment.send("work", "long", 0, str(gate))
     holding(deployment, 1)
     deployment.worker(broker_transport_options={"server_retention": 2})
-    # Long enough for the lease to look unrenewed, and to be found alive, and then for a recovery.
-    deployment.send("work", "later", countdown=10)
+    # Long enough for a rescue.
+    deployment.send("work", "later", countdown=4)
     deployment.wait_for_count(1)
     assert deployment.ran("start") == ["long", "later"]
 
@@ -58,7 +56,7 @@ def test_an_entry_that_cannot_be_resent_is_reported_and_holds_up_no_other(deploy
     gate.touch()
     limited = deployment.worker(broker_transport_options={"max_send_size": 50_000})
     deployment.wait_for_count(5)
-    deployment.send("work", "after another try", countdown=12)
+    deployment.send("work", "after another try", countdown=5)
     deployment.wait_for_count(6)
     assert limited.stop() == 0
     assert limited.log.count(f"message '{ids[2]}' stays on") == 1
@@ -101,6 +99,7 @@ def test_the_tasks_of_many_queues_return_once_each(deployment, gate, many):
     assert sorted(deployment.ran()) == sorted(["meanwhile", *queues])
 
 
+@pytest.mark.kubemq(profile="community")
 def test_tasks_return_when_a_crashed_server_comes_back_under_another_name(
     deployment, own_broker, gate, monkeypatch
 ):
@@ -123,15 +122,12 @@ def test_tasks_return_when_a_crashed_server_comes_back_under_another_name(
     assert sorted(entry["key"] for entry in deployment.wait_for_count(4)) == list(range(4))
 
 
-@pytest.mark.kubemq(only="fake")
-@pytest.mark.parametrize("host", [socket.gethostname(), "other"], ids=["same", "other"])
-def test_a_live_task_is_left_alone_when_another_node_answers(deployment, kubemq_broker, gate, host):
+@pytest.mark.kubemq(profile="current")
+def test_a_live_task_is_left_alone_when_workers_join_on_other_nodes(deployment, gate):
     deployment.send("work", "long", 0, str(gate))
     holding(deployment, 1)
-    kubemq_broker._service.host = host
-    kubemq_broker._service._started += 100
-    deployment.worker()
-    deployment.send("work", "later", countdown=10)
+    deployment.workers(2, pool="solo")
+    deployment.send("work", "later", countdown=4)
     deployment.wait_for_count(1)
     assert deployment.ran("start") == ["long", "later"]
 
@@ -144,7 +140,9 @@ def test_a_process_replays_the_registry_only_from_the_last_checkpoint(deployment
     first = deployment.worker()
     deployment.send("work", "first")
     deployment.wait_for_count(1)
-    deployment.wait_for(lambda: client.watch("kombu.registry.checkpoint", 1).result())
+    deployment.wait_for(
+        lambda: "kombu-checkpoint" in client.peek("kombu.registry.checkpoint")[0].metadata
+    )
     assert first.stop() == 0
     second = deployment.worker()
     deployment.send("work", "second", exchange=deployment.queue, routing_key=deployment.queue)
@@ -158,4 +156,4 @@ def test_a_checkpoint_of_a_lost_log_is_replaced(deployment, own_broker):
     deployment.worker()
     deployment.send("work", "routed", exchange=deployment.queue, routing_key=deployment.queue)
     deployment.wait_for_count(1)
-    deployment.wait_for(lambda: int(client.peek(channel)[0].tags["covers"]) < 100)
+    deployment.wait_for(lambda: int(client.peek(channel)[0].tags.get("covers", 100)) < 100)

@@ -1,4 +1,4 @@
-"""``celery kubemq repair``, after a crash of the server."""
+"""``celery kubemq repair``, after a crash of the server, for what another client's Get holds."""
 
 import json
 import os
@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from kubemq_celery_common.client import Client
-from kubemq_celery_common.messages import Message
-from kubemq_celery_common.settings import Settings
+from tests.support.holder import holding
+
+pytestmark = pytest.mark.kubemq(profile="community")
 
 
 def repair(url, store, *options):
@@ -21,12 +21,10 @@ def repair(url, store, *options):
 
 def crash_while_holding(deployment, broker, queue, keys):
     """Strand tasks behind a queue's first Get, which a real crash always leaves behind."""
-    for key in keys:
+    for key in keys[:-1]:
         deployment.send("work", key, queue=queue)
-    client = Client(Settings.read(deployment.url, {}))
-    with client.downstream() as holder:
-        assert holder.get(queue, len(keys)).messages
-        client.send(Message(queue, b"", metadata="kombu-filler/1"))  # The store is flushed by it.
+    with holding(broker.address, queue, len(keys) - 1):
+        deployment.send("work", keys[-1], queue=queue)  # The store is flushed by it.
         broker.restart(kill=True)
 
 
@@ -39,18 +37,21 @@ def test_stranded_tasks_run_once_and_finished_ones_not_again(deployment, own_bro
     assert worker.stop() == 0
     crash_while_holding(deployment, own_broker, deployment.queue, range(5))
     worker = deployment.worker("-Q", f"{deployment.queue},{other}")
-    deployment.wait_for(lambda: "`celery kubemq repair` frees them" in worker.log)
+    deployment.wait_for(lambda: "hides messages of" in worker.log)
     assert "celery kubemq repair --store" in deployment.run("kubemq", "doctor")[1]
     assert deployment.ran() == ["finished"]
 
     (clients,) = own_broker.store.glob("*/clients.dat")
     store = own_broker.store if folder == "store" else f" {clients.parent}/ "
     status, output = repair(deployment.url, store, "--json")
-    assert status == 0 and json.loads(output)["evicted"] > 0
+    assert status == 0 and json.loads(output)["freed"] == 5
     deployment.wait_for_count(6)
-    assert repair(deployment.url, store) == (0, "Evicted 0 dead reader(s).\n")
+    assert repair(deployment.url, store) == (0, "Freed 0 task(s).\n")
+    deployment.wait_for(lambda: "is in use again" in worker.log)
+    deployment.send("work", "afterwards")
+    deployment.wait_for_count(7)
     assert worker.stop() == 0
-    assert sorted(deployment.ran("start"), key=str) == [*range(5), "finished"]
+    assert sorted(deployment.ran("start"), key=str) == [*range(5), "afterwards", "finished"]
 
 
 def test_a_watcher_repairs_after_each_restart(deployment, own_broker):

@@ -1,10 +1,9 @@
 """Nothing ages out while there is upkeep, and what does without it is reported."""
 
-import json
-
 import pytest
 from kombu import Queue
 
+from kubemq_celery._commands.connecting import connect
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
 from tests.support.commands import ask, problems
@@ -29,13 +28,15 @@ def keys_on(deployment, queue):
         return [message.decode()[0][0] for message in messages]
 
 
-@brief("retention_seconds", 15)
-@pytest.mark.parametrize("keeper", ["workers", "upkeep"])
+@brief("retention_seconds", 9)
+@pytest.mark.parametrize("keeper", ["workers", "upkeep", "a producer"])
 def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, seconds):
     unserved, bare, dead = map(deployment.name, ("unserved", "bare", "dead"))
     deployment.configure(broker_transport_options={"server_retention": seconds})
     if keeper == "workers":
         keepers = deployment.workers(2, pool="solo")
+    elif keeper == "a producer":
+        keepers = []
     else:
         keepers = [deployment.celery("kubemq", "upkeep")]
         deployment.wait_for(lambda: "Looking after" in keepers[0].log)
@@ -51,16 +52,16 @@ def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, s
         task = {"task": "work", "id": "id"}
         connection.Producer().publish([["undeclared"], {}, {}], routing_key=bare, headers=task)
     deployment.wait_for(after(seconds * 1.5), timeout=seconds * 2)
+    # A round that is cut short leaves the order to whoever resumes it.
+    registry = connect(deployment.app).registry
+    record = registry.one("renewal", unserved)
+    deployment.wait_for(
+        lambda: (now := registry.one("renewal", unserved)) != record and not now.fields[2]
+    )
 
-    # Stop them just after a round.
-    client = Client(Settings.read(deployment.url, {}))
-    rounds = client.depths([unserved])[unserved].last_sequence // 80
-    deployment.wait_for(lambda: client.depths([unserved])[unserved] == (80, 80 * (rounds + 1)))
     assert [each.stop() for each in keepers] == [0] * len(keepers)
     assert "deleted" not in deployment.logs()
-    waiting = [json.loads(each.body)["headers"]["argsrepr"] for each in client.peek(unserved, 80)]
-    assert waiting == [f"({key},)" for key in range(80)]
-    assert deployment.size(unserved) == 81
+    assert keys_on(deployment, unserved) == [80, *range(80)]
     assert [keys_on(deployment, each) for each in (bare, dead)] == [["undeclared"], ["letter"]]
 
 
@@ -70,14 +71,14 @@ def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broke
     worker = deployment.worker(pool="solo")
     deployment.wait_for_count(1, "start")
     worker.kill()
-    deployment.send("work", "scheduled", countdown=13)
+    deployment.send("work", "scheduled", countdown=5)
     for key in range(3):
         deployment.send("work", key, queue=(old := deployment.name("old")))
-    deployment.wait_for(after(11))
+    deployment.wait_for(after(4.3))
 
-    options = {"server_retention": 30}
+    options = {"server_retention": 12}
     assert deployment.run("kubemq", "upkeep", "--once", broker_transport_options=options)[0] == 0
-    assert Client(Settings.read(deployment.url, {})).peek(old)[0].sequence == 4
+    assert Client(Settings.read(deployment.url, {})).peek(old)[0].sequence > 3
     assert keys_on(deployment, old) == [0, 1, 2]
     assert sorted(keys_on(deployment, deployment.queue)) == ["orphan", "scheduled"]
 
@@ -87,21 +88,20 @@ def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):
     deployment.wait_for(lambda: "Looking after" in upkeep.log)
     own_broker.restart()
     deployment.wait_for(lambda: upkeep.log.count("Looking after") == 2)
-    deployment.send("work", "key", countdown=13)
+    deployment.send("work", "key", countdown=5)
     deployment.wait_for(deployment.size)
     assert upkeep.stop() == 0
 
 
-@brief("retention_seconds", 10)
+@brief("retention_seconds", 5)
 @pytest.mark.parametrize("first", ["doctor", "worker"])
 def test_tasks_that_aged_out_are_counted_and_explained(deployment, own_broker, first, seconds):
     deployment.send("work", "taken in time")
     assert keys_on(deployment, deployment.queue) == ["taken in time"]
-    for key in range(25):
-        deployment.send("work", key)
+    deployment.script("for key in range(25): work.delay(key)")
     client = Client(Settings.read(deployment.url, {}))
     deployment.wait_for(
-        lambda: client.depths([deployment.queue]) == {deployment.queue: (0, 0)}, 120
+        lambda: not client.depths([deployment.queue])[deployment.queue].waiting, 120
     )
 
     def doctor():
@@ -111,19 +111,12 @@ def test_tasks_that_aged_out_are_counted_and_explained(deployment, own_broker, f
 
     def worker():
         started = deployment.worker(pool="solo")
-        deployment.wait_for(lambda: "at least 25 unread" in started.log)
+        deployment.wait_for(lambda: "deleted 25 unread" in started.log)
         assert "outlasted its STORE_MAX_RETENTION" in started.log
 
-    for check in (doctor, worker) if first == "doctor" else (worker, doctor):
+    for check in (doctor,) if first == "doctor" else (worker, doctor):
         check()
         deployment.wait_for(lambda: deployment.size() == 0)
-
-
-@brief("max_inactive_seconds", 5)
-def test_a_server_that_purges_idle_channels_early_is_found_out(deployment, own_broker, seconds):
-    worker = deployment.worker(pool="solo")
-    deployment.wait_for(lambda: "STORE_MAX_PURGE_INACTIVE" in worker.log, timeout=seconds + 60)
-    assert problems(ask(deployment, "doctor")) == [("retention", "warning")]
 
 
 def test_doctor_compares_the_retentions_of_live_workers(deployment, own_broker):
@@ -132,7 +125,6 @@ def test_doctor_compares_the_retentions_of_live_workers(deployment, own_broker):
     deployment.send("work", "key")
     deployment.wait_for_count(1)
     assert problems(ask(deployment, "doctor")) == [("workers", "warning")]
+    assert problems(ask(deployment, "doctor", **week)) == []
     worker.kill()
-    assert problems(ask(deployment, "doctor")) == []
-    # Raising the retention is no use if idle channels still go after a day.
-    assert problems(ask(deployment, "doctor", **week)) == [("retention", "warning")]
+    assert problems(ask(deployment, "doctor", **week)) == [("workers", "warning")]

@@ -22,12 +22,12 @@ def test_a_binding_of_a_stopped_worker_routes_another_process_s_task(deployment,
     assert deployment.wait_for_count(1)[0]["key"] == "routed"
 
 
-@pytest.mark.kubemq(only="fake", retention_seconds=4)
+@pytest.mark.kubemq(only="fake", retention_seconds=3)
 def test_a_binding_outlives_the_server_s_retention(deployment):
-    deployment.configure(broker_transport_options={"server_retention": 4})
+    deployment.configure(broker_transport_options={"server_retention": 3})
     exchange = Exchange(deployment.name("orders"), "topic")
     deployment.worker(task_queues=[Queue(deployment.name("bound"), exchange, "a.*")])
-    later = time.time() + 10
+    later = time.time() + 7
     deployment.wait_for(lambda: time.time() > later)
     deployment.send("work", "routed", exchange=exchange.name, routing_key="a.b")
     assert deployment.wait_for_count(1)[0]["key"] == "routed"

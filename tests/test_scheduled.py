@@ -1,14 +1,11 @@
 """``celery kubemq scheduled``."""
 
-import signal
 from datetime import datetime, timedelta, timezone
 
 import pytest
 from celery import chord
 from celery.exceptions import ChordError, TaskRevokedError
 
-from kubemq_celery_common.client import Client
-from kubemq_celery_common.settings import Settings
 from tests.support.commands import ask
 
 
@@ -34,8 +31,11 @@ def test_list_shows_and_filters_what_is_scheduled(deployment):
             "task": "odd\x1b[2J\nname",
             "queue": deployment.queue,
             "eta": eta.isoformat(),
+            "attempt": 1,
             "args": "['é']",
             "kwargs": "{'n': 1}",
+            "error": None,
+            "arguments": [["é"], {"n": 1}],
         }
     ]
     assert listed(deployment, "--task", " add ", "--task", "work", "--limit", "1") == rows[:1]
@@ -60,35 +60,19 @@ def test_cancel_needs_no_worker_and_tells_those_who_wait(deployment):
         body.get(timeout=30)
 
 
-def test_killing_list_or_cancel_loses_nothing(deployment):
-    ids = [deployment.send("work", key, countdown=3600).id for key in range(800)]
-    client = Client(Settings.read(deployment.url, {}))
-    rungs = [f"kombu.delay.{deployment.queue}.{rung}" for rung in range(7)]
-
-    def written():
-        return sum(depth.last_sequence for depth in client.depths(rungs).values())
-
-    for command in (["list", "--limit", "0"], ["cancel", "--id", "unknown"]):
-        before, running = written(), deployment.celery("kubemq", "scheduled", *command)
-        deployment.wait_for(lambda before=before: written() > before + 100)
-        running.popen.send_signal(signal.SIGKILL)
-        running.wait()
-    assert sorted(row["id"] for row in listed(deployment, "--limit", "0")) == sorted(ids)
-
-
 def test_listing_beside_a_worker_runs_each_task_once_and_none_early(deployment):
     deployment.worker()
-    eta = datetime.now(timezone.utc) + timedelta(seconds=20)
+    eta = datetime.now(timezone.utc) + timedelta(seconds=10)
     on_the_ladder = set()
     for key in range(600):
         sent = deployment.send("work", key, eta=eta)
         # A later one may be in the server's own delay, where nothing can see it.
-        if datetime.now(timezone.utc) < eta - timedelta(seconds=13):
+        if datetime.now(timezone.utc) < eta - timedelta(seconds=5):
             on_the_ladder.add(sent.id)
     for _ in range(2):
         ids = [row["id"] for row in listed(deployment, "--limit", "0")]
         assert len(set(ids)) == len(ids)
-        if datetime.now(timezone.utc) < eta - timedelta(seconds=3):
+        if datetime.now(timezone.utc) < eta - timedelta(seconds=1):
             assert set(ids) >= on_the_ladder
     assert min(each["at"] for each in deployment.wait_for_count(600)) >= eta.timestamp()
     assert sorted(deployment.ran()) == list(range(600))

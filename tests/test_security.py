@@ -2,13 +2,16 @@
 
 import contextlib
 import os
+import types
 from urllib.parse import quote
 
 import pytest
 import trustme
 from kombu.exceptions import OperationalError
 
+from kubemq_celery._celery.worker import KubeMQStep
 from pytest_kubemq import FakeKubeMQ, KubeMQProcess
+from tests.support.commands import ask
 
 TOKEN = "s3cret/t@ken"
 
@@ -137,3 +140,41 @@ def test_the_token_is_never_shown(deployment, kubemq_address, dead_address, give
     for text in map(str, [*shown, worker.log]):
         assert "kubemq" in text
         assert "s3cret" not in text
+
+
+def test_a_proxy_s_credentials_are_never_shown(deployment):
+    deployment.configure(broker_transport_options={"proxy": "http://user:s3cret@127.0.0.1:1"})
+    connection = deployment.app.connection_for_read()
+    consumer = types.SimpleNamespace(connection=connection)
+    assert "s3cret" not in str(KubeMQStep.info(None, consumer))
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_nothing_opens_a_pickle_that_the_app_does_not_accept(deployment, tmp_path, protocol):
+    sender = deployment.new_app(task_serializer="pickle", task_protocol=protocol)
+    bomb = Bomb(tmp_path / "opened")
+    for options in ({}, {}, {"countdown": 3600}):
+        sender.send_task("work", [bomb], **options)
+    with sender.connection_for_read() as connection:
+        connection.default_channel.basic_get(deployment.queue).reject()
+    for shelf in ("waiting", "scheduled", "dead-letters"):
+        (row,) = ask(deployment, shelf, "list")
+        assert row["arguments"] is None
+    elsewhere = {"broker_transport_options": {"namespace": deployment.prefix}}
+    for command in (
+        ["dead-letters", "requeue"],
+        ["waiting", "move", "--to-queue", deployment.name("other")],
+        ["move", "--to-namespace", deployment.prefix],
+    ):
+        ask(deployment, *command)
+    assert ask(deployment, "scheduled", "cancel", "-f", **elsewhere)["cancelled"]
+    assert ask(deployment, "waiting", "delete", "-f", **elsewhere) == {"deleted": 2}
+    assert not os.path.exists(bomb.path)

@@ -6,6 +6,8 @@ from kombu import Queue
 from kubemq_celery.utils import sanitize_queue_name
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
+from kubemq_celery_common.timings import timings
+from tests.support.proxy import Proxy
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
@@ -137,3 +139,45 @@ def test_beat_sends_periodic_tasks(deployment, tmp_path):
     deployment.celery("beat", "-s", str(tmp_path / "schedule"), beat_schedule=schedule)
     deployment.worker()
     assert {entry["key"] for entry in deployment.wait_for_count(3)} == {"tick"}
+
+
+def test_rpc_state_is_read_while_the_result_consumer_is_idle(deployment):
+    deployment.configure(result_backend="rpc://")
+    deployment.worker(pool="solo")
+    assert [deployment.send("add", n, 0).get(timeout=30) for n in range(10)] == list(range(10))
+    result = deployment.send("add", 1, 2)
+    deployment.wait_for(result.ready)
+    assert result.result == 3
+
+
+def test_rpc_results_survive_a_dropped_connection(deployment, kubemq_address, tmp_path):
+    deployment.worker(pool="solo", result_backend="rpc://")
+    with Proxy(kubemq_address) as proxy:
+        deployment.configure(broker_url=proxy.url, result_backend="rpc://")
+        result = deployment.send("work", "key", 0, str(tmp_path / "gate"))
+        deployment.wait_for_count(1, "start")
+        proxy.drop()
+        (tmp_path / "gate").touch()
+        assert result.get(timeout=30) == "key"
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_task_that_blocks_a_gevent_worker_starts_once(deployment, workers):
+    deployment.configure(task_acks_late=True)
+    started = deployment.workers(workers, pool="gevent")
+    keys = range(8)
+    for key in keys:
+        deployment.send("spin", key, 2 * timings.silence if key % 4 == 3 else 0)
+    deployment.wait_for_count(len(keys))
+    deployment.wait_for(lambda: deployment.counts()[1:3] == (0, 0))
+    assert [worker.stop() for worker in started] == [0] * workers
+    assert sorted(deployment.ran("start")) == list(keys)
+
+
+def test_a_prefetch_multiplier_of_one_is_never_exceeded(deployment, tmp_path):
+    deployment.configure(task_acks_late=True, worker_prefetch_multiplier=1)
+    for key in range(300):
+        deployment.send("work", key, 0, str(tmp_path / "gate") if key >= 200 else None)
+    deployment.worker()
+    deployment.wait_for_count(202, "start")
+    assert deployment.counts().held == 2

@@ -7,8 +7,7 @@ from collections import Counter
 
 import pytest
 
-from kubemq_celery._commands.connecting import connect
-from kubemq_celery._store.counts import count
+from tests.support.deployment import after
 
 
 @pytest.fixture
@@ -44,8 +43,8 @@ def test_a_killed_worker_s_tasks_run_elsewhere(deployment, gate, whole_group):
 def test_the_next_worker_runs_what_was_reserved_but_not_what_was_acked(deployment, gate):
     victim = deployment.worker()
     fill(deployment, victim, gate)
-    server = connect(deployment.app)
-    deployment.wait_for(lambda: count(server, [deployment.queue])[0].held == 4)
+    deployment.wait_for(lambda: deployment.counts().held == 4)
+    deployment.wait_for(after(0.2))  # Acks are gathered for a moment before they are noted.
     victim.kill()
     gate.touch()
     successor = deployment.worker()
@@ -77,7 +76,7 @@ def test_a_suspended_worker_keeps_its_task(deployment, gate):
     deployment.wait_for_count(1, "start")
     deployment.worker()
     os.killpg(owner.popen.pid, signal.SIGSTOP)
-    deployment.send("work", "meanwhile", countdown=10)
+    deployment.send("work", "meanwhile", countdown=4)
     deployment.wait_for_count(1)
     os.killpg(owner.popen.pid, signal.SIGCONT)
     gate.touch()
@@ -89,7 +88,7 @@ def test_a_suspended_worker_keeps_its_task(deployment, gate):
 @pytest.mark.parametrize(
     "seconds",
     [
-        pytest.param(12, marks=pytest.mark.kubemq(only="fake", transaction_timeout=3)),
+        pytest.param(5, marks=pytest.mark.kubemq(only="fake", transaction_timeout=1)),
         pytest.param(
             130, marks=[pytest.mark.slow, pytest.mark.kubemq(only="fake", transaction_timeout=60)]
         ),
@@ -105,14 +104,14 @@ def test_a_long_task_runs_once(deployment, seconds):
     assert not any("broker lost" in each.log or "GOAWAY" in each.log for each in workers)
 
 
-@pytest.mark.kubemq(only="fake", retention_seconds=6)
+@pytest.mark.kubemq(only="fake", retention_seconds=5)
 def test_a_task_held_past_the_retention_is_still_recovered(deployment, gate):
-    deployment.configure(task_acks_late=True, broker_transport_options={"server_retention": 6})
+    deployment.configure(task_acks_late=True, broker_transport_options={"server_retention": 5})
     victim = deployment.worker()
     deployment.send("work", "long", 0, str(gate))
     (first,) = deployment.wait_for_count(1, "start")
     deployment.worker()
-    deployment.wait_for(lambda: time.time() > first["at"] + 10)
+    deployment.wait_for(lambda: time.time() > first["at"] + 7)
     assert deployment.ran("start") == ["long"]
     victim.kill()
     assert deployment.wait_for_count(2, "start")[1]["redelivered"]

@@ -1,13 +1,19 @@
 """What a consumer does, one scene at a time. Faults strike from the call of `arm` onwards."""
 
+import contextlib
+import time
+
 from kombu import Connection, Queue
 
-from kubemq_celery._model.records import Record
-from kubemq_celery._store.registry import registry_of
+from kubemq_celery._journal import keeper
+from kubemq_celery._model.records import Record, queue_record
+from kubemq_celery_common.copies import moved
+from kubemq_celery_common.reader import Reader
 from tests.support.deployment import after, wait_until
+from tests.support.holder import holding
 from tests.support.interposer import Interposer
 
-from .trial import QUEUE
+from .trial import QUEUE, lead
 
 
 def hold(trial, count, **options):
@@ -22,22 +28,32 @@ def taking(trial):
     hold(trial, 3)
 
 
-def taking_quickly(trial):
-    """All are settled at once but for one, which is moved from its page to the journal."""
-    trial.send(1)
-    trial.consume(on_message=lambda m: m.payload == 4 or trial.finish(m), prefetch_count=3)
-    trial.drain_until(lambda: trial.finished)
-    trial.arm()
-    trial.send(8)
-    trial.drain_until(lambda: len(trial.delivered) == 9 and not trial.stored(QUEUE))
+def dispatching_for_another(trial):
+    hold(trial, 1, prefetch_count=1)
+    with trial.bystander() as drain:
+        trial.arm()
+        trial.send(4)
+        trial.drain_until(lambda: drain() and len(trial.finished) >= 4)
+
+
+def being_served_by_another(trial):
+    with trial.bystander(prefetch_count=1, settle=False) as drain:
+        trial.send(1)
+        wait_until(lambda: drain() and trial.delivered)
+        trial.arm()
+        trial.send(3)
+        trial.consume(on_message=trial.finish)
+        trial.drain_until(lambda: drain() and len(trial.finished) >= 3)
 
 
 def acking(trial):
+    keeper._WORTH_A_SWEEP = 1
     hold(trial, 3)
     trial.arm()
     trial.finish(trial.held[0])
     trial.finish(trial.held[2])
-    trial.drain_until(lambda: trial.stored("kombu.journal") == 1)
+    trial.drain_until(lambda: trial.has_done("Take journal"))
+    trial.drain_until(after(0.05))
 
 
 def rejecting(trial):
@@ -46,7 +62,7 @@ def rejecting(trial):
     trial.arm()
     trial.held[0].reject()
     trial.held[1].requeue()
-    trial.drain_until(lambda: not trial.stored("kombu.journal"))
+    trial.drain_until(lambda: trial.has_done("Send journal"))
 
 
 def with_some_undelivered(trial):
@@ -54,6 +70,7 @@ def with_some_undelivered(trial):
     trial.send(3)
     consumer = trial.consume()
     trial.drain_until(lambda: len(trial.held) == 2)
+    wait_until(lambda: not trial.size())
     return consumer
 
 
@@ -61,7 +78,7 @@ def cancelling(trial):
     consumer = with_some_undelivered(trial)
     trial.arm()
     consumer.cancel()
-    trial.drain_until(lambda: trial.stored(QUEUE) == 1)
+    trial.drain_until(trial.size)
 
 
 def shutting_down(trial):
@@ -74,44 +91,68 @@ def shutting_down(trial):
 def moving_a_delay(trial):
     """The tasks are put on a rung by hand, as an ETA could pass before a slow machine sent them."""
     trial.send(3)
-    with trial.client.downstream() as stream:
-        taken = stream.get(QUEUE, 3, wait=30)
-        stream.move(taken, taken.messages, f"kombu.delay.{QUEUE}.0")
-        stream.confirm(taken)
+    rung = f"kombu.delay.{QUEUE}.0"
+    for page in Reader(trial.server.client, QUEUE).pages():
+        trial.server.send(moved(each, rung) for each in page)
     trial.consume("other")
     trial.arm()
-    registry_of(trial.client).offer(Record("delays", QUEUE))
-    trial.drain_until(lambda: trial.stored(QUEUE) >= 3)
+    trial.server.registry.put(Record("uses", QUEUE, (rung,)))
+    lead(trial.victim)
+    trial.drain_until(lambda: trial.size() >= 3 and trial.has_done("Take delay"))
 
 
-def recovering(trial):
+def renewing(trial):
+    trial.send(3)
+    trial.consume("other")
+    trial.arm()
+    registry = trial.server.registry
+    registry.put(queue_record(QUEUE), Record("renewal", QUEUE, (1, 0.0, time.time())))
+    lead(trial.victim)
+    trial.drain_until(lambda: not registry.one("renewal", QUEUE).fields[2])
+
+
+def rescuing(trial):
     trial.send(4)
     with Interposer(trial.broker.address) as proxy:
-        dead, got = Connection(proxy.url), []
+        dead, got = Connection(proxy.url, transport_options={"max_retries": 0}), []
         dead.Consumer([Queue(QUEUE)], on_message=got.append).consume()
         while len(got) < 4:
             dead.drain_events(timeout=60)
+        wait_until(lambda: not trial.size())
         proxy.arm()
         got[1].ack()
         trial.finished[1] += 1
-        wait_until(lambda: ("SendQueueMessage journal", 1) in proxy.steps)
+        wait_until(lambda: ("Send journal", 1) in proxy.steps)
         wait_until(after(0.1))
     dead.release()
-    lost = trial.leases()
+    (lost,) = trial.seats()
     trial.consume("other")
     trial.arm()
-    trial.drain_until(lambda: not lost & trial.leases())
-    trial.drain_until(after(0.2))
+    lead(trial.victim)
+    trial.drain_until(lambda: lost not in trial.seats())
 
 
-#: Each scene, with calls that it must be seen to make.
+def salvaging(trial):
+    """Another client's Get is on the queue, which looks just like a dead reader."""
+    trial.send(4)
+    with holding(trial.broker.address, QUEUE), contextlib.suppress(TimeoutError):
+        trial.consume(on_message=trial.finish)
+        trial.drain_until(lambda: trial.server.registry.all("retired"))
+    trial.arm()
+    trial.drain_until(lambda: len(trial.finished) == 4)
+
+
+#: Each scene, with the calls that are spoilt in it. In the first, every call is.
 SCENES = {
-    taking: ["Take turn", "Peek queue", "Get queue", "ReQueueRange queue", "SendEvent registry"],
-    taking_quickly: ["Get queue", "ReQueueRange queue", "ActiveOffsets queue"],
-    acking: ["SendQueueMessage journal", "Get journal", "AckRange journal", "ReQueueRange journal"],
-    rejecting: ["SendQueueMessage queue", "SendQueueMessage journal"],
-    cancelling: ["Get journal", "ReQueueRange journal"],
-    shutting_down: ["SendQueueMessage queue", "ReQueueRange journal", "AckAll lease"],
-    moving_a_delay: ["Peek delay", "Get delay", "ReQueueRange delay"],
-    recovering: ["Get lease", "Get journal", "SendQueueMessage queue", "AckRange journal"],
+    taking: ["Peek queue", "Send journal", "Take queue", "SendEvent registry", "Signal echo"],
+    dispatching_for_another: ["Send journal", "Take queue", "Signal share"],
+    being_served_by_another: ["Signal want", "Send journal"],
+    acking: ["Send journal", "Peek journal", "Take journal"],
+    rejecting: ["Send queue", "Send journal"],
+    cancelling: ["Send queue"],
+    shutting_down: ["Send queue", "Send journal", "Pad journal", "Peek journal", "Take journal"],
+    moving_a_delay: ["Peek delay", "Send queue", "Take delay"],
+    renewing: ["Send queue", "Take queue"],
+    rescuing: ["SendEvent seat", "Peek journal", "Send journal", "Take journal", "Send queue"],
+    salvaging: ["Send forward"],
 }

@@ -1,8 +1,7 @@
 """The guarantee, step by step: whichever call fails, in whichever way, every task is still run.
 
-A scene is first played with no fault, to learn its calls. It is then played again for each of those
-calls with each fault. The quick run plays half of those cases, two faults for each call. The slow
-run plays the other half, and also spoils a call when it recurs.
+A scene is first played with no fault, to learn its calls. It is then played again for each of its
+steps with each of the four faults. The slow run also spoils a call when it recurs.
 """
 
 import multiprocessing
@@ -18,10 +17,8 @@ from tests.support.interposer import FAULTS
 from .scenes import SCENES, taking
 from .trial import play
 
-#: Trials mostly wait, for a deadline or for a lease's grace.
-AT_ONCE = 6
-#: These go on in every scene, and are spoilt in the first.
-BACKGROUND = ("SendQueueMessage turn", "Take turn", "Peek queue", "Peek registry.checkpoint")
+#: Trials mostly wait, for a deadline or for a silence.
+AT_ONCE = 4
 
 
 @pytest.fixture(scope="module")
@@ -30,34 +27,27 @@ def processes():
         yield pool
 
 
-@pytest.mark.parametrize(
-    ("occurrence", "half"),
-    [(1, 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 1), (2, 0), (2, 1)])],
-)
+@pytest.mark.parametrize("occurrence", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("scene", SCENES, ids=lambda scene: scene.__name__)
 def test_no_fault_at_any_step_loses_a_task_or_repeats_one_more_than_once(
-    own_broker, processes, scene, occurrence, half
+    own_broker, processes, scene, occurrence
 ):
-    def faults(name):
-        return FAULTS[(len(name) + len(scene.__name__) + half) % 2 :: 2]
-
     binary = None if isinstance(own_broker, FakeKubeMQ) else os.environ["KUBEMQ_SERVER_BIN"]
-    plain = processes.submit(play, binary, scene, (None, None)).result()
+    play_scene = partial(play, binary, own_broker.profile, scene)
+    plain = processes.submit(play_scene, (None, None)).result()
     assert set(plain.finished.values()) == {1}
     steps = [
         (name, number)
         for name, number in plain.steps
-        if number == occurrence and (scene is taking or name not in BACKGROUND)
+        if number == occurrence and (scene is taking or name in SCENES[scene])
     ]
-    cases = [(step, fault) for step in steps for fault in faults(step[0])]
+    cases = [(step, fault) for step in steps for fault in FAULTS]
     struck = set()
-    for case, outcome in zip(
-        cases, processes.map(partial(play, binary, scene), cases), strict=True
-    ):
+    for case, outcome in zip(cases, processes.map(play_scene, cases), strict=True):
         assert sorted(outcome.finished) == outcome.sent, case
         assert max(outcome.finished.values()) <= 2, case
         assert max(outcome.delivered.values()) <= 3, case
         if case[0] in outcome.steps:
             struck.add((case[0][0], case[1]))
     if occurrence == 1:
-        assert struck >= {(name, fault) for name in SCENES[scene] for fault in faults(name)}
+        assert struck >= {(name, fault) for name in SCENES[scene] for fault in FAULTS}

@@ -9,17 +9,20 @@ from kombu import Connection, Queue
 from kombu.exceptions import OperationalError
 
 import kubemq_celery  # noqa: F401
+from kubemq_celery._journal import keeper
+from kubemq_celery._model.routing import QueueSpec
 from kubemq_celery._model.settings import TransportSettings
-from kubemq_celery._store.registry import registry_of
+from kubemq_celery._store import counts
+from kubemq_celery._store.queues import Queues
 from kubemq_celery_common import KubeMQError
-from kubemq_celery_common.client import Client
+from kubemq_celery_common.timings import timings
 from pytest_kubemq import FakeKubeMQ, KubeMQProcess
 from tests.support.deployment import wait_until
 from tests.support.interposer import HANG, Interposer
 
 QUEUE, DEAD = "tasks", "dead"
 #: A short deadline, so that a hang is over soon.
-HANG_OPTIONS = {"connection_timeout": 2}
+HANG_OPTIONS = {"connection_timeout": 1.5}
 OPTIONS = {"dead_letter_queue": DEAD, "max_retries": 0}
 
 
@@ -30,10 +33,17 @@ class Outcome(NamedTuple):
     finished: Counter
 
 
-def play(binary, scene, case):
+def lead(connection):
+    """Have a consumer do the fleet's maintenance, as a worker would."""
+    connection.default_channel._receivers._node.maintenance.stand_for_lead()
+
+
+def play(binary, profile, scene, case):
     """Run a trial on a server binary, or with None on the fake."""
+    timings.shorten(0.2)
+    keeper._WORTH_A_SWEEP = 200
     make = partial(KubeMQProcess, binary) if binary else FakeKubeMQ
-    with make() as broker:
+    with make(profile=profile) as broker:
         trial = Trial(broker, *case).run(scene)
     return Outcome(trial.proxy.steps, trial.sent, trial.delivered, trial.finished)
 
@@ -46,7 +56,7 @@ class Trial:
         self.delivered, self.finished = Counter(), Counter()
         self.held = []
         self._stack = contextlib.ExitStack()
-        self.client = Client(TransportSettings.read(broker.url, {}))
+        self.server = Queues(TransportSettings.read(broker.url, {}))
 
     def run(self, scene):
         with self._stack:
@@ -59,6 +69,7 @@ class Trial:
                 finally:
                     self.proxy.disarm()
                     self.victim.release()
+            self.proxy.overdue.set()
             self._rescue()
         return self
 
@@ -94,39 +105,53 @@ class Trial:
             if self.proxy.dead:
                 raise KubeMQError("dead")
             with contextlib.suppress(TimeoutError):
-                self.victim.drain_events(timeout=0.1)
+                self.victim.drain_events(timeout=0.02)
             return condition()
 
         wait_until(step, 30, pause=0, describe=self.describe)
 
-    def stored(self, *kinds):
-        """Count what is on the channels whose names start in one of these ways."""
-        names = [name for name in self.broker.channels() if name.startswith(kinds)]
-        return sum(depth.waiting for depth in self.client.depths(names).values())
+    @contextlib.contextmanager
+    def bystander(self, settle=True, **options):
+        """Yield a call that lets a consumer with a sound link take what it has been sent."""
 
-    def leases(self):
-        return {each.subject for each in registry_of(self.client).all("lease")}
-
-    def describe(self):
-        return f"{self._fault} at {self._step}: {self.finished}\n{self.broker._report()}"
-
-    def _rescue(self):
-        def finish(message):
+        def receive(message):
             self.delivered[message.payload] += 1
-            self.finished[message.payload] += 1
-            message.ack()
+            if settle:
+                self.finished[message.payload] += 1
+                message.ack()
 
-        def all_is_done():
+        def drain():
             with contextlib.suppress(TimeoutError):
                 while True:
-                    rescuer.drain_events(timeout=0.1)
-            own = rescuer.default_channel._receiving.lease_id
-            return (
-                self.finished.keys() >= set(self.sent)
-                and self.leases() <= {own}
-                and not self.stored("kombu.delay", "kombu.journal", QUEUE, DEAD)
-            )
+                    connection.drain_events(timeout=0.02)
+            return connection
 
-        with Connection(self.broker.url) as rescuer:
-            rescuer.Consumer([Queue(QUEUE), Queue(DEAD)], on_message=finish).consume()
+        with Connection(self.broker.url) as connection:
+            connection.Consumer(
+                [Queue(QUEUE), Queue(DEAD)], on_message=receive, **options
+            ).consume()
+            yield drain
+
+    def has_done(self, name):
+        return any(each == name for each, _ in self.proxy.steps)
+
+    def size(self, queue=QUEUE):
+        return counts.size(self.server, QueueSpec(queue))
+
+    def seats(self):
+        claims = self.server.registry.all("claim")
+        return {e.subject for e in claims if e.subject.startswith("kombu.seat.") and e.fields[1]}
+
+    def describe(self):
+        state = f"{self.finished} {self.seats()}"
+        return f"{self._fault} at {self._step}: {state}\n{self.broker._report()}"
+
+    def _rescue(self):
+        def all_is_done():
+            drain()
+            is_alone = len(self.seats()) == 1
+            return self.finished.keys() >= set(self.sent) and is_alone and not self.size()
+
+        with self.bystander() as drain:
+            lead(drain())
             wait_until(all_is_done, 30, describe=self.describe)

@@ -1,14 +1,23 @@
 """Running ``celery kubemq`` for its JSON."""
 
 import json
-import re
+import types
+
+from click.testing import CliRunner
+
+from kubemq_celery._commands import kubemq
+
+
+def run(deployment, *arguments, input=None, **config):
+    """Run the command in this process, which is much quicker, and return Click's result."""
+    context = types.SimpleNamespace(app=deployment.new_app(**config))
+    return CliRunner().invoke(kubemq, arguments, input, obj=context, catch_exceptions=False)
 
 
 def ask(deployment, *arguments, status=0, **config):
-    exited, output = deployment.run("kubemq", *arguments, "--json", **config)
-    assert exited == status, output
-    # The rest is what it wrote to stderr.
-    return json.JSONDecoder().raw_decode(output, re.search(r'(?m)^(\[\]?$|\{")', output).start())[0]
+    result = run(deployment, *arguments, "--json", **config)
+    assert result.exit_code == status, result.output
+    return json.loads(result.stdout)
 
 
 def problems(findings):

@@ -17,8 +17,11 @@ from celery import Celery
 from kombu.exceptions import ChannelError
 
 import kubemq_celery  # noqa: F401
+from kubemq_celery._commands.connecting import connect
+from kubemq_celery._store import counts
+from kubemq_celery._store.readers import visit
 
-from . import tasks  # noqa: F401
+from . import pace, tasks  # noqa: F401
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.support.worker_app"
@@ -156,6 +159,8 @@ class Deployment:
         env.update(TEST_CONFIG=str(path), TEST_LEDGER=str(self._ledger))
         if release:
             env["PYTHONPATH"] = os.pathsep.join(map(str, release))
+        else:
+            env.update(pace.as_environment())
         self.processes.append(process := Process(name, arguments, self.folder, env))
         return process
 
@@ -200,6 +205,12 @@ class Deployment:
             channel = connection.default_channel
             return channel.queue_declare(queue or self.queue, passive=True).message_count
         return 0  # Nothing has made the queue yet.
+
+    def counts(self, queue=None):
+        """Return a queue's row of ``celery kubemq queues``."""
+        with visit(connect(self.app)) as visitor:
+            fleet = counts.reports(visitor.claims.member)
+            return counts.count(visitor, [queue or self.queue], fleet)[0]
 
     def logs(self):
         return "\n".join(f"--- {each.name}\n{each.log[-3000:]}" for each in self.processes)

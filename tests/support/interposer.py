@@ -1,8 +1,7 @@
 """A gRPC proxy on loopback that names each call of its clients, and can spoil one of them."""
 
 import contextlib
-import itertools
-import queue
+import json
 import re
 import threading
 from collections import Counter
@@ -18,31 +17,34 @@ LOST_REPLY = "lost reply"
 #: Before the call arrives, all of the client's streams end, and it never connects again.
 DEATH = "death"
 FAULTS = (REFUSAL, HANG, LOST_REPLY, DEATH)
-#: A request on a stream is never passed on, as if its sender had been suspended just before.
+#: The call is never passed on, as if its sender had been suspended just before.
 FREEZE = "freeze"
 
 _REFUSED = "Error 130: refused on purpose"
 _REQUESTS = {
     "SendQueueMessage": pb.QueueMessage,
+    "SendQueueMessagesBatch": pb.QueueMessagesBatchRequest,
     "ReceiveQueueMessages": pb.ReceiveQueueMessagesRequest,
     "SendEvent": pb.Event,
     "SubscribeToEvents": pb.Subscribe,
 }
+_ROLES = re.compile(r"kombu\.(registry\.checkpoint|\w+)")
 _UNLIMITED = [("grpc.max_receive_message_length", -1), ("grpc.use_local_subchannel_pool", 1)]
 
 
 def _role(channel):
-    own = re.match(r"kombu\.(registry\.checkpoint|\w+)", channel)
+    own = _ROLES.match(channel)
     return own[1] if own else "queue"
 
 
 class Interposer(grpc.GenericRpcHandler):
     """A step is a call's name and its number among the calls of that name since `arm`."""
 
-    def __init__(self, address, without=None):
-        self._without = without
+    def __init__(self, address):
         self.steps = []
         self.struck = threading.Event()
+        #: Set this to let a call that hangs go on, if its client has not given up by then.
+        self.overdue = threading.Event()
         self.dead = False
         self._target = self._fault = self._counts = None
         self._lock = threading.Lock()
@@ -59,6 +61,7 @@ class Interposer(grpc.GenericRpcHandler):
 
     def __exit__(self, *exc_info):
         self.kill()
+        self.overdue.set()
         self._server.stop(None).wait()
         self._threads.shutdown()
         for channel in self._channels.values():
@@ -79,10 +82,8 @@ class Interposer(grpc.GenericRpcHandler):
 
     def service(self, details):
         path = details.method
-        if path.rpartition("/")[2] == self._without:
-            return None
-        if path.endswith("QueuesDownstream"):
-            return grpc.stream_stream_rpc_method_handler(lambda *a: self._downstream(path, *a))
+        if path.endswith("SendEventsStream"):
+            return grpc.stream_stream_rpc_method_handler(lambda *a: self._signals(path, *a))
         if path.endswith("SubscribeToEvents"):
             return grpc.unary_stream_rpc_method_handler(lambda *a: self._subscribe(path, *a))
         return grpc.unary_unary_rpc_method_handler(lambda *a: self._unary(path, *a))
@@ -113,12 +114,19 @@ class Interposer(grpc.GenericRpcHandler):
             request = _REQUESTS[name].FromString(data)
             if name == "ReceiveQueueMessages":
                 name = "Peek" if request.IsPeak else "Take"
+            if name == "SendQueueMessagesBatch":
+                name, request = "SendQueueMessage", request.Messages[0]
+            if name == "SendQueueMessage":
+                name = "Pad" if request.Metadata == "kombu-filler/1" else "Send"
             name += f" {_role(request.Channel)}"
         fault = self._fault_at(name)
         if fault == REFUSAL:
             context.abort(grpc.StatusCode.INTERNAL, _REFUSED)
-        if fault == HANG:
-            _ended(context).wait()
+        if fault in (HANG, FREEZE):
+            context.add_callback(self.overdue.set) or self.overdue.set()
+            self.overdue.wait()
+        if fault == FREEZE:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the process is gone")
         return fault
 
     @contextlib.contextmanager
@@ -158,56 +166,22 @@ class Interposer(grpc.GenericRpcHandler):
                     context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
                 yield event
 
-    def _downstream(self, path, requests, context):
-        """Requests go on one at a time, each followed by a barrier if it has no reply."""
-        outbox, roles = queue.SimpleQueue(), {}
-        method = self._channel(context).stream_stream(
-            path,
-            pb.QueuesDownstreamRequest.SerializeToString,
-            pb.QueuesDownstreamResponse.FromString,
-        )
-        with contextlib.ExitStack() as stack:
-            stack.callback(outbox.put, None)
-            start = lambda: method(iter(outbox.get, None))  # noqa: E731
-            call = stack.enter_context(self._upstream(start, context, linked=False))
-            for request in map(pb.QueuesDownstreamRequest.FromString, requests):
-                kind = pb.QueuesDownstreamRequestType.Name(request.RequestTypeData)
-                role = roles.get(request.RefTransactionId) or _role(request.Channel)
-                fault = self._fault_at(f"{kind} {role}")
-                if fault == REFUSAL:
-                    yield _refusal(request)
-                    continue
-                if fault in (HANG, FREEZE):
-                    _ended(context).wait()
-                if fault == FREEZE:
-                    return
-                replies = _exchange(call, outbox, request)
-                if fault == LOST_REPLY:
-                    context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
-                for reply in replies:
-                    roles.setdefault(reply.TransactionId, role)
-                    yield reply.SerializeToString()
+    def _signals(self, path, requests, context):
+        """A signal has no reply. One that hangs holds up those behind it, as on a real stream."""
 
+        def passed_on():
+            with contextlib.suppress(grpc.RpcError):
+                for data in requests:
+                    kind = json.loads(pb.Event.FromString(data).Metadata)[2]
+                    fault = self._fault_at(f"Signal {kind}")
+                    if fault == HANG:
+                        context.add_callback(self.overdue.set)
+                        self.overdue.wait()
+                    if fault == REFUSAL:
+                        context.cancel()
+                    if fault in (None, HANG):
+                        yield data
 
-def _exchange(call, outbox, request):
-    outbox.put(request)
-    if request.RequestTypeData in (pb.Get, pb.ActiveOffsets):
-        return list(itertools.islice(call, 1))
-    outbox.put(pb.QueuesDownstreamRequest(RequestID="barrier", RequestTypeData=pb.ActiveOffsets))
-    return list(itertools.takewhile(lambda reply: reply.RefRequestId != "barrier", call))
-
-
-def _refusal(request):
-    return pb.QueuesDownstreamResponse(
-        RefRequestId=request.RequestID,
-        RequestTypeData=request.RequestTypeData,
-        IsError=True,
-        Error=_REFUSED,
-    ).SerializeToString()
-
-
-def _ended(context):
-    ended = threading.Event()
-    if not context.add_callback(ended.set):
-        ended.set()
-    return ended
+        method = self._channel(context).stream_stream(path)
+        with self._upstream(lambda: method(passed_on()), context) as call:
+            yield from call

@@ -1,18 +1,18 @@
-"""The source of the last release, which later ones must run beside and read the data of."""
+"""The source of each released format, whose stored data later releases must read."""
 
 import subprocess
 import tarfile
 
 from .deployment import ROOT
 
-#: Stored format 1.
-COMMIT = "d475748"
+#: Stored formats 1 and 2.
+COMMITS = ["d475748", "aa551f5"]
 
 
-def unpack(folder):
+def unpack(folder, commit=COMMITS[0]):
     """Return the folders to put on PYTHONPATH. The clone must have its history."""
     archive = folder / "released.tar"
-    subprocess.run(["git", "archive", "-o", archive, COMMIT, "packages"], cwd=ROOT, check=True)
+    subprocess.run(["git", "archive", "-o", archive, commit, "packages"], cwd=ROOT, check=True)
     with tarfile.open(archive) as packages:
         packages.extractall(folder, filter="data")
     return sorted(folder.glob("packages/*/src"))

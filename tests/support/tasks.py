@@ -8,6 +8,7 @@ import time
 
 from celery import shared_task
 from celery.exceptions import Reject
+from celery.worker.request import Request
 
 
 def record(task, event, key, **extra):
@@ -67,3 +68,36 @@ def spawn(self, key):
 def report_progress(self):
     for step in itertools.count():
         self.update_state(state="PROGRESS", meta={"step": step})
+
+
+class FussyRequest(Request):
+    made = itertools.count()
+
+    def __init__(self, *args, **kwargs):
+        if not next(self.made):
+            raise RuntimeError("only the first time")
+        super().__init__(*args, **kwargs)
+
+
+@shared_task(name="fussy", bind=True, acks_late=True, Request=FussyRequest)
+def fussy(self, key):
+    record(self, "end", key)
+
+
+@shared_task(name="spin", bind=True)
+def spin(self, key, seconds):
+    """Keep the interpreter to itself, which on gevent stops everything else."""
+    record(self, "start", key)
+    until = time.monotonic() + seconds
+    while time.monotonic() < until:
+        pass
+    record(self, "end", key)
+
+
+@shared_task(name="flaky", bind=True, autoretry_for=[OSError], max_retries=2, default_retry_delay=0)
+def flaky(self, path):
+    """Fail for as long as a file is missing."""
+    record(self, "start", self.request.retries)
+    with open(path) as file:
+        record(self, "end", path)
+        return int(file.read())

@@ -8,7 +8,6 @@ from kubemq.grpc import kubemq_pb2 as pb
 from kubemq.grpc import kubemq_pb2_grpc as rpc
 
 from kubemq_celery_common import ConnectionFailed, Refused
-from kubemq_celery_common.census import take_census
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
@@ -28,7 +27,9 @@ def test_threads_share_a_client(client, channel):
     bodies = [str(n).encode() for n in range(200)]
     with ThreadPoolExecutor(16) as threads:
         list(threads.map(lambda body: client.send(Message(channel, body)), bodies))
-    assert sorted(message.body for message in client.peek(channel, 200)) == sorted(bodies)
+    assert sorted(
+        message.body for message in client.take(channel, 100) + client.take(channel, 100)
+    ) == sorted(bodies)
 
 
 def test_a_refused_send_raises_alone_and_in_a_batch(client, channel):
@@ -96,26 +97,6 @@ def test_an_oversized_message_is_refused(kubemq_url, channel):
         )
 
 
-def test_settlements_hold_once_confirmed_and_the_rest_returns(client, channel):
-    client.send_batch(Message(channel, body) for body in (b"acked", b"moved", b"returned"))
-    with client.downstream() as stream:
-        taken = stream.get(channel, 3)
-        stream.ack(taken, taken.messages[:1])
-        stream.move(taken, taken.messages[1:2], f"{channel}.other")
-        assert stream.confirm(taken)
-    assert client.watch(channel, 10).result().body == b"returned"
-    assert client.peek(f"{channel}.other")[0].body == b"moved"
-
-
-def test_a_refused_settlement_raises(client, channel):
-    client.send(Message(channel, b"x"))
-    with client.downstream() as stream:
-        taken = stream.get(channel)
-        stream.move(taken, taken.messages, "not a name")
-        with pytest.raises(Refused, match="settle"):
-            stream.confirm(taken)
-
-
 def test_a_subscription_misses_nothing_published_after_it_is_made(client, channel):
     for number in range(20):
         events = queue.SimpleQueue()
@@ -125,6 +106,7 @@ def test_a_subscription_misses_nothing_published_after_it_is_made(client, channe
         subscription.close()
 
 
+@pytest.mark.kubemq(profile="community")
 def test_depths_allow_for_the_names_that_the_server_trims(client, channel):
     for name in (f"E{channel}1", f"S{channel}2", f"U{channel}2"):
         client.send(Message(name, b"x"))
@@ -141,7 +123,7 @@ def test_limits_are_found_without_storing_anything(client, kubemq_broker):
     assert not kubemq_broker.channels()
 
 
-@pytest.mark.kubemq(only="fake")
+@pytest.mark.kubemq(only="fake", profile="community")
 def test_every_call_has_a_deadline(kubemq_url, kubemq_broker, channel):
     client = Client(Settings.read(kubemq_url, {"connection_timeout": 0.3}))
     message = Message(channel, b"x")
@@ -154,7 +136,7 @@ def test_every_call_has_a_deadline(kubemq_url, kubemq_broker, channel):
         lambda: client.publish(message),
         lambda: client.subscribe(channel, print),
         lambda: client.depths([channel]),
-        lambda: client.downstream().get(channel),
+        lambda: client.start_peek(channel, 1).messages(),
     ]
     with kubemq_broker.stall():
         for call in calls:
@@ -166,24 +148,24 @@ def test_a_namespace_hides_its_channels_from_other_clients(kubemq_url, client, c
     apart = Client(Settings.read(kubemq_url, {"namespace": "apart"}))
     apart.send_batch([Message(channel, b"1"), Message(channel, b"2")])
     assert client.depths([channel])[channel].waiting == 0
-    assert apart.depths([channel])[channel].waiting == take_census(apart)[channel].waiting == 2
-    with apart.downstream() as stream:
-        taken = stream.get(channel)
-        stream.move(taken, taken.messages, f"{channel}.moved")
-        stream.confirm(taken)
-    assert apart.peek(f"{channel}.moved")[0].channel == f"{channel}.moved"
-    assert client.peek(f"ns.apart.{channel}.moved")[0].body == b"1"
+    assert apart.depths([channel])[channel].waiting == 2
+    assert apart.peek(channel)[0].channel == channel
+    assert client.peek(f"ns.apart.{channel}")[0].body == b"1"
 
 
-def test_a_server_without_channel_management_keeps_its_channels(client, channel):
-    client.send(Message(channel, b"x"))
-    assert not client.delete_channel(channel)
-    assert client.peek(channel)
+@pytest.mark.kubemq(profile="current")
+def test_channels_are_listed_through_any_node_and_once_the_list_is_ready(kubemq_broker, channel):
+    for node in range(3):
+        client = Client(Settings.read(kubemq_broker.url, {"client_id_prefix": f"node{node}"}))
+        client.send(Message(channel, b"x"))
+        kubemq_broker.refuse_listings(2)
+        assert client.list_channels() == {channel: node + 1}
 
 
-@pytest.mark.kubemq(channel_management=True)
-def test_channels_are_listed_and_deleted_where_the_server_offers_it(client, channel):
-    client.send(Message(channel, b"x"))
-    assert client.list_channels() == {channel: 1}
-    assert client.delete_channel(channel)
-    assert client.list_channels() == {}
+def test_a_subscriber_is_seen_for_as_long_as_it_is_connected(client, channel, kubemq_broker):
+    assert not client.has_subscriber(channel, "group")
+    subscription = client.subscribe(channel, lambda event: None, group="group")
+    assert client.has_subscriber(channel, "group")
+    assert not client.has_subscriber(channel, "another")
+    subscription.close()
+    kubemq_broker.wait_for(lambda: not client.has_subscriber(channel, "group"))

@@ -67,4 +67,4 @@ def test_an_empty_name_is_refused():
 
 def test_client_ids_have_the_prefix_the_role_and_eight_hex_digits():
     assert re.fullmatch(r"shop-queues-[0-9a-f]{8}", client_id("shop", "queues"))
-    assert client_id("shop", "pubsub") != client_id("shop", "pubsub")
+    assert client_id("shop", "pubsub") == client_id("shop", "pubsub")  # Each costs the server.

@@ -4,6 +4,14 @@ import pytest
 from kombu import Connection
 
 import kubemq_celery  # noqa: F401
+from kubemq_celery_common.timings import timings
+
+
+@pytest.fixture(autouse=True)
+def short_waits():
+    timings.shorten(0.4)
+    yield
+    timings.shorten(1)
 
 
 @pytest.fixture

@@ -41,11 +41,6 @@ def test_options_that_mean_nothing_here_say_so(kubemq_url):
         Connection(kubemq_url, transport_options={"wait_timeout": 1, "max_retries": 1}).connect()
 
 
-def test_a_receive_limit_needs_somewhere_to_put_messages(kubemq_url):
-    with pytest.raises(ConfigurationError, match="needs a dead_letter_queue"):
-        Connection(kubemq_url, transport_options={"max_receive_count": 3}).connect()
-
-
 def test_declarations_that_cannot_be_honoured_are_named(kubemq_url):
     with Connection(kubemq_url) as connection:
         with pytest.raises(Refused, match="'headers'"):

@@ -98,18 +98,22 @@ def test_queues_whose_names_the_server_trims_alike_have_their_own_sizes(connect,
     assert drain(connect(), queues[1], 5) == list(range(5))
 
 
-def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(connect, name):
+def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(
+    connect, name, kubemq_broker
+):
     def ours():
         return {each for each in threading.enumerate() if each.name.startswith("kubemq-")}
 
+    publish(connect(), Queue(name), 1)
+    kubemq_broker.wait_for(lambda: any("bulletin" in e[1] for e in kubemq_broker.metric_series()))
     started = []
     for count in (1, 6):
         connection = connect()
         queues = [Queue(f"{name}.{count}.{n}", max_priority=10) for n in range(count)]
         connection.default_channel.list_bindings()  # The process follows the registry from now on.
-        before = ours()
         for queue in queues:
             publish(connection, queue, 1)
+        before = ours()
         connection.Consumer(queues, on_message=lambda message: message.ack()).consume()
         for _ in queues:
             connection.drain_events(timeout=60)

@@ -29,6 +29,8 @@ RELIES_ON = {
         (loops.asynloop, "obj.create_task_handler()"),
         (loops.synloop, "obj.create_task_handler()"),
     ],
+    "describe_tasks_in_headers": [],
+    "keep_failed_tasks": [],
     "back_off_when_refused": [
         (Consumer, "blueprint.restart(self)"),
         (Consumer, "self.on_connection_error_after_connected(exc)"),
@@ -48,8 +50,10 @@ RELIES_ON = {
 
 
 def test_every_patch_is_covered():
-    ours = inspect.getmembers(patches, inspect.isfunction)
-    assert {name for name, _ in ours} == RELIES_ON.keys()
+    ours = inspect.getmembers(patches, callable)
+    assert {
+        name for name, each in ours if each.__module__ == patches.__name__ and name[0] != "_"
+    } == RELIES_ON.keys()
 
 
 @pytest.mark.parametrize("patch", RELIES_ON)

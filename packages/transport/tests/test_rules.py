@@ -1,14 +1,20 @@
 """Routing, priority levels, the ladder, the window and journal accounts, which need no server."""
 
 import random
+from collections import Counter
 
 import pytest
 
 from kubemq_celery._model.channels import RUNGS, TOP_LEVEL
+from kubemq_celery._model.credit import Credit, Share
 from kubemq_celery._model.journal import Account
-from kubemq_celery._model.ladder import EARLY_ENOUGH, Ladder
+from kubemq_celery._model.ladder import Ladder
+from kubemq_celery._model.records import Record, Table, entries
 from kubemq_celery._model.routing import Binding, QueueSpec, matches
+from kubemq_celery._model.salvage import Progress
 from kubemq_celery._model.window import Window
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.timings import timings
 
 
 def by_the_book(pattern, words):
@@ -49,38 +55,86 @@ def test_any_delay_steps_down_within_the_server_s_limits_and_is_never_late(cap, 
             leaves = ladder.leaves_at(rung, now, due)
             assert rung < RUNGS and 0 < leaves - now <= retention / 3 + 1e-6
             now = leaves
-        assert 0 < due - now <= EARLY_ENOUGH
+        assert 0 < due - now <= timings.early_enough
 
 
 def test_the_window_follows_demand_and_keeps_to_the_prefetch_limit():
     window, rooms = Window(max_batch=8), []
-    assert window.room(acks=True) == 0
+    assert window.room() == 0
     for _ in range(5):
         window.found_empty()
-        rooms.append(room := window.room(acks=True))
+        rooms.append(room := window.room())
         window.buffered = room
         for _ in range(room):
             window.served()
-        assert window.room(acks=True) == 0
+        assert window.room() == 0
     assert rooms == [1, 2, 4, 8, 8]
     window.found_empty()
-    window.limit, window.prefetched = 5, 3
-    assert (window.room(acks=True), window.room(acks=False)) == (2, 8)
+    window.limit, window.delivered = 5, 3
+    assert window.room() == 2
 
 
-def test_an_account_is_clear_only_when_every_message_is_known_to_be_gone():
-    account = Account(swept_at=0)
-    for key in ("twice", "twice", "stray"):
-        account.owe(key, 1)
-    account.settle("twice", 1)
-    assert not account.unnoted
-    account.settle("twice", 1)
-    account.disown("stray", arrived=True)
-    account.forget({"twice"})
-    assert not account.is_clear
-    account.forget({"stray"})
-    assert account.is_clear
-    account.owe("unconfirmed", 1)
-    account.disown("unconfirmed", arrived=False)
-    account.forget({"unconfirmed"})
-    assert not account.is_clear
+@pytest.mark.parametrize(("allowed", "gap", "ahead"), [(1, 0.001, 1), (1, 0.01, 0), (0, 0.001, 0)])
+def test_the_window_goes_past_the_limit_only_for_quick_tasks(allowed, gap, ahead):
+    window = Window(max_batch=64, limit=8, may_run_ahead=allowed, delivered=200)
+    for number in range(200):
+        window.settled(number * gap)
+    assert bool(window.extra(200 * gap)) == ahead
+    assert window.extra(200 * gap + 0.2) == 0
+
+
+def test_an_account_tells_held_spent_and_stray_messages_apart():
+    account = Account()
+    assert all(account.hold(key, 1) for key in ("first", "second", "third"))
+    account.settle("first")
+    account.settle("third")
+    assert (account.spent_in_front(), account.unnoted) == (1, {"first", "third"})
+    assert list(map(account.judge, ["first", "second", "late"])) == ["spent", "held", "stray"]
+    assert not account.hold("late", 1)  # It is already on its way back.
+
+
+def test_credit_is_never_overdrawn_whatever_is_lost():
+    rng = random.Random(5)
+    for _ in range(200):
+        credit, room, given = Credit(), rng.randint(1, 9), Counter()
+        credit.route({name: [name] for name in "abc"[: rng.randint(1, 3)]})
+        held = 0
+        for _ in range(50):
+            credit.lend(room - held, 0)
+            assert held + credit.lent <= room
+            line = rng.choice(list(credit.lines.values()))
+            count = rng.randint(0, line.lent)
+            spent = line.limit if rng.random() < 0.2 else line.spent + count
+            given[line.id] += count
+            assert line.hear(Share(line.id, spent, given[line.id], rng.random() < 0.7, True), count)
+            held = rng.randint(0, held + count)
+        assert not line.hear(Share(line.id, line.spent, line.messages + 1, True, True), 0)
+
+
+def test_all_readers_of_a_log_agree_on_who_won_a_claim():
+    rng = random.Random(6)
+    for _ in range(200):
+        log = [Record("claim", "x", (rng.randint(1, 5), rng.choice("abc"))) for _ in range(12)]
+        whole, resumed, cut = Table(), Table(), rng.randrange(12)
+        for record in log[:cut]:
+            whole.add(record, 0.0)
+        # A checkpoint may already have some of the entries that are then replayed.
+        for line in entries(whole.all().items()).splitlines():
+            assert resumed.apply(line)
+        for table, start in ((whole, cut), (resumed, rng.randint(0, cut))):
+            for record in log[start:]:
+                table.add(record, 0.0)
+        first_of_highest = max(log, key=lambda record: record.fields[0])
+        assert list(whole.all()) == list(resumed.all()) == [first_of_highest]
+
+
+def test_a_salvage_copies_each_sequence_once_in_any_order():
+    rng, progress, copied = random.Random(7), Progress(), []
+    while len(copied) < 300:
+        page = [Message("", b"", sequence=n) for n in rng.sample(range(1, 301), 20)]
+        copied += (new := [each.sequence for each in page if progress.is_new(each)])
+        progress.add(new, until=5.0)
+        progress = Progress.load(progress.dump())
+        assert progress.missing == max(copied) - min(copied) + 1 - len(copied)
+    assert sorted(copied) == list(range(1, 301))
+    assert progress.is_new(Message("", b"", sequence=1, timestamp=6.0))  # The channel is a new one.

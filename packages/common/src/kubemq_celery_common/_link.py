@@ -77,9 +77,6 @@ class Stream:
         self.channel = channel
         self.call = call
         self.closed = False
-        #: Seconds left for an awaited reply. The link counts them down while the process runs,
-        #: so a suspended process does not blame the server.
-        self.patience: float | None = None
         self.reason: KubeMQError | None = None
         if watched:
             link.watch(self)
@@ -113,6 +110,7 @@ class Link:
         protect_children()
         self.settings = settings
         self.pid = os.getpid()
+        # The server keeps metrics for each client ID for good, so all processes share these two.
         self.queues_id = client_id(settings.client_id_prefix, "queues")
         self.pubsub_id = client_id(settings.client_id_prefix, "pubsub")
         self.limits: Limits | None = None
@@ -120,12 +118,13 @@ class Link:
         self.most_in_a_read = 1024
         #: About how many seconds a small call takes.
         self.round_trip = 0.002
-        self._lacks_queues_info = False
-        #: The first request to manage channels, which may still be waiting for its answer.
-        self.management_probe: Any = None
+        self.has_queues_info: bool | None = None
+        #: A connection to the one node that lists channels, and when to look for it again.
+        self.lister: Any = None
+        self.unlisted_until = 0.0
         #: The server's clock less our monotonic one, as of its last stamp on a send.
         self.clock_offset: float | None = None
-        channel = _dial(settings)
+        channel = dial(settings)
         self.stub: Any = kubemqStub(channel)  # type: ignore[no-untyped-call]
         self._queues_info = channel.unary_unary(
             "/kubemq.kubemq/QueuesInfo",
@@ -165,13 +164,14 @@ class Link:
 
     def list_queues(self, names: str = "") -> Any:
         """Return QueuesInfo's entries, or None if the server does not have the call."""
-        if not self._lacks_queues_info:
+        if self.has_queues_info is not False:
             request = _wire.QueuesInfoRequest(names=names)
             try:
                 reply = self.call(self._queues_info, request, self.settings.connection_timeout)
             except _wire.Unsupported:
-                self._lacks_queues_info = True
+                self.has_queues_info = False
             else:
+                self.has_queues_info = True
                 return reply.info.queues
         return None
 
@@ -205,7 +205,7 @@ class Link:
         """Run for as long as there are streams, or until the process exits."""
         keepalive, quiet = self._keepalive, 0.0
         assert keepalive
-        while streams := self._streams_after_tick(keepalive):
+        while self._has_streams_after_tick(keepalive):
             quiet += _TICK
             # The server answers HTTP/2 keepalive pings on a quiet connection with GOAWAY, so we
             # send it Ping calls instead.
@@ -213,20 +213,15 @@ class Link:
                 quiet = 0.0
                 if not (self._answers() or self._answers()):
                     self._give_up(self._silence())
-            for stream in streams:
-                if (patience := stream.patience) is not None:
-                    stream.patience = patience - _TICK
-                    if patience <= 0:
-                        stream.close(self._silence())
         atexit.unregister(keepalive.stop)
 
-    def _streams_after_tick(self, keepalive: Background) -> list[Stream]:
+    def _has_streams_after_tick(self, keepalive: Background) -> bool:
         keepalive.wait(_TICK)
         with self._lock:
             if keepalive.stopping or not self._streams:
                 self._keepalive = None
-                return []
-            return list(self._streams)
+                return False
+            return True
 
     def _give_up(self, error: Exception) -> None:
         self._retire()
@@ -246,7 +241,7 @@ class Link:
         return ConnectionFailed(f"KubeMQ at {self.settings.address} stopped answering")
 
 
-def _dial(settings: Settings) -> grpc.Channel:
+def dial(settings: Settings) -> grpc.Channel:
     options: list[tuple[str, Any]] = [
         ("grpc.max_send_message_length", settings.max_send_size),
         ("grpc.max_receive_message_length", settings.max_receive_size),
@@ -254,8 +249,6 @@ def _dial(settings: Settings) -> grpc.Channel:
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),
         ("grpc.enable_channelz", 0),
-        # Leaving out the filters that we do not use takes 3% off a task's round trip.
-        ("grpc.minimal_stack", 1),
         ("grpc.http_proxy", settings.proxy) if settings.proxy else ("grpc.enable_http_proxy", 0),
     ]
     if not settings.tls_enabled:

@@ -1,68 +1,62 @@
-"""Listing and deleting channels, as KubeMQ's SDKs do it for the commercial server.
+"""Listing channels, as KubeMQ's SDKs do it for the current server.
 
-To the community server these are queries that nobody answers, so only silence says "no".
+Only one node of a cluster answers, and a connection reaches any of them. So we dial until one does,
+and keep that connection for the next time.
 """
 
-import contextlib
 import json
 import secrets
+import time
 from typing import Any
 
-import grpc
 from kubemq.grpc import kubemq_pb2 as pb
+from kubemq.grpc.kubemq_pb2_grpc import kubemqStub
 
-from ._link import Link
-from .errors import ConnectionFailed
-from .signals import uninterrupted
+from ._link import Link, dial
 
 _CHANNEL = "kubemq.cluster.internal.requests"
-#: How long a server has to show that it answers, and how long a deletion waits to see that.
-_SILENCE, _GLANCE = 2.0, 0.05
+#: Seconds for the first node to answer. Each later one gets a little longer.
+_FIRST_PATIENCE, _MORE_PATIENCE = 0.2, 1.2
+#: A server that has never answered is not asked again for this many seconds.
+_GIVE_UP_FOR = 60.0
 
 
-class Management:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+def list_channels(link: Link) -> dict[str, int] | None:
+    """Return how many messages wait on each queue channel, or None if no node tells."""
+    started = time.monotonic()
+    patience = _FIRST_PATIENCE + 10 * link.round_trip
+    while link.unlisted_until < time.monotonic() < started + link.settings.connection_timeout:
+        stub = link.lister or kubemqStub(dial(link.settings))  # type: ignore[no-untyped-call]
+        # The node that is known to answer may take its time.
+        timeout = patience * (5 if link.lister else 1)
+        reply = link.attempt(stub.SendRequest, _request(link, timeout * 2), timeout)
+        link.lister = None if reply is None else stub
+        if reply is None:
+            patience *= _MORE_PATIENCE
+        elif reply.Error:  # Its snapshot of the cluster is not ready.
+            time.sleep(_FIRST_PATIENCE / 2)
+        else:
+            return _depths_in(reply.Body)
+    if not link.lister and link.unlisted_until < started:
+        link.unlisted_until = time.monotonic() + _GIVE_UP_FOR
+    return None
 
-    def delete(self, channel: str) -> bool:
-        if not self.is_offered(0 if self._link.management_probe else _GLANCE):
-            return False
-        name = self._link.settings.on_server(channel)
-        return bool(self._ask("delete-channel", channel=name).Executed)
 
-    def list(self) -> dict[str, int] | None:
-        if not self.is_offered(_SILENCE):
-            return None
-        reply = self._ask("list-channels")
-        try:
-            listed = json.loads(reply.Body) or []
-            return {str(each["name"]): int(each["outgoing"].get("waiting", 0)) for each in listed}
-        except (AttributeError, LookupError, TypeError, ValueError):
-            cause = reply.Error or "its answer cannot be read"
-            raise ConnectionFailed(f"KubeMQ could not list its channels: {cause}") from None
+def _request(link: Link, timeout: float) -> Any:
+    return pb.Request(
+        RequestID=secrets.token_hex(8),
+        RequestTypeData=pb.Request.Query,
+        ClientID=link.queues_id,
+        Channel=_CHANNEL,
+        Metadata="list-channels",
+        Timeout=int(timeout * 1000),
+        Tags={"channel_type": "queues", "client_id": link.queues_id},
+    )
 
-    @uninterrupted()
-    def is_offered(self, patience: float) -> bool:
-        link = self._link
-        if link.management_probe is None:
-            probe = self._request("list-channels", _SILENCE, channel_search="kombu.probe")
-            link.management_probe = link.stub.SendRequest.future(probe, _SILENCE, link.metadata)
-        with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
-            return link.management_probe.exception(patience) is None
-        return False
 
-    def _ask(self, action: str, **tags: str) -> Any:
-        timeout = self._link.settings.connection_timeout
-        request = self._request(action, timeout, **tags)
-        return self._link.call(self._link.stub.SendRequest, request, timeout)
-
-    def _request(self, action: str, timeout: float, **tags: str) -> Any:
-        return pb.Request(
-            RequestID=secrets.token_hex(8),
-            RequestTypeData=pb.Request.Query,
-            ClientID=self._link.queues_id,
-            Channel=_CHANNEL,
-            Metadata=action,
-            Timeout=int(timeout * 1000),
-            Tags={"channel_type": "queues", "client_id": self._link.queues_id, **tags},
-        )
+def _depths_in(body: bytes) -> dict[str, int] | None:
+    try:
+        listed = json.loads(body) or []
+        return {str(each["name"]): int(each["outgoing"].get("waiting", 0)) for each in listed}
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None

@@ -1,6 +1,7 @@
 """Conversion between our values and errors and those of protobuf and gRPC."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -8,7 +9,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from kubemq.grpc import kubemq_pb2 as pb
 
 from .errors import AuthenticationFailed, ConnectionFailed, KubeMQError, Refused, TimedOut, TooLarge
-from .messages import Message
+from .messages import Depth, Message
 from .settings import Settings
 
 # What a server that is starting or stopping reports in an otherwise normal reply.
@@ -65,6 +66,20 @@ def decode(message: pb.QueueMessage, channel: str) -> Message:
     )
 
 
+def pack(messages: Iterable[Message]) -> bytes:
+    batch = pb.QueueMessagesBatchRequest()
+    for message in messages:
+        tags = batch.Messages.add(Metadata=message.metadata, Body=message.body).Tags
+        for key, value in message.tags.items():
+            tags[key] = value
+    packed: bytes = batch.SerializeToString()
+    return packed
+
+
+def unpack(packed: bytes) -> list[Message]:
+    return [decode(each, "") for each in pb.QueueMessagesBatchRequest.FromString(packed).Messages]
+
+
 def decode_event(event: pb.EventReceive, channel: str) -> Message:
     return Message(
         channel,
@@ -118,9 +133,10 @@ def status_error(error: grpc.RpcError, settings: Settings, channel: str) -> Kube
     return ConnectionFailed(f"Cannot reach {server}: {text}")
 
 
-def waiting_on(queue: Any) -> int:
+def depth_of(queue: Any) -> Depth:
     """The server goes on counting as waiting the messages that its store has deleted."""
-    return int(min(queue.waiting, queue.messages))
+    dropped = queue.waiting - queue.messages if queue.readers else queue.first - 1
+    return Depth(min(queue.waiting, queue.messages), queue.last, max(dropped, 0))
 
 
 def _queues_info_types() -> tuple[Any, Any]:
@@ -134,7 +150,7 @@ def _queues_info_types() -> tuple[Any, Any]:
     reply.add(name="info", number=2, type_name="Info")
     info.add(name="queues", number=5, type_name="Queue", label=kinds.LABEL_REPEATED)
     queue.add(name="name", number=1, type=kinds.TYPE_STRING)
-    counts = {"messages": 2, "size": 3, "first": 4, "last": 5, "waiting": 8, "readers": 9}
+    counts = {"messages": 2, "first": 4, "last": 5, "waiting": 8, "readers": 9}
     for name, number in counts.items():
         queue.add(name=name, number=number, type=kinds.TYPE_INT64)
     pool = descriptor_pool.DescriptorPool()

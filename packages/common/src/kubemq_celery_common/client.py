@@ -1,6 +1,7 @@
 """The gRPC client: safe across threads and fork, bounded in time, and loud about refusals."""
 
 import bisect
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,11 +9,10 @@ from typing import Any
 
 from kubemq.grpc import kubemq_pb2 as pb
 
-from . import _wire, events, unary
+from . import _management, _wire, events, unary
 from ._link import Link, link_to, redialling
-from ._management import Management
-from .downstream import Downstream
-from .errors import ConnectionFailed, KubeMQError, TooLarge
+from .copies import COPY_TAG
+from .errors import ConnectionFailed, KubeMQError, TimedOut, TooLarge
 from .messages import Depth, Limits, Message, ServerInfo
 from .settings import Settings
 from .signals import uninterrupted
@@ -24,6 +24,8 @@ _SLOWEST_UPLOAD = 2 * 2**20
 _BATCH_BYTES = 2 * 2**20
 #: A batch of one message of up to this size is given up after this many seconds.
 _REPEATABLE_BYTES, _UNANSWERED = 64 * 2**10, 0.5
+#: For about this many seconds, TCP goes on trying to deliver a request.
+_LAST_RETRANSMISSION = 1000
 #: Limits beyond a year make no difference to us.
 _LONGEST_LIMIT = 365 * 86400
 #: Past this many names, a list of all channels costs the server less than its filter does.
@@ -58,7 +60,9 @@ class Client:
         link = link_to(self.settings)
         request = _wire.encode(message, link.queues_id, self.settings)
         started = time.monotonic()
-        result = link.call(link.stub.SendQueueMessage, request, self._deadline(len(message.body)))
+        result = link.call(
+            link.stub.SendQueueMessage, request, self.deadline(self._checked_size(message))
+        )
         link.time_round_trip(started)
         if result.IsError:
             raise _wire.reply_error(f"store a message on {request.Channel!r}", result.Error)
@@ -79,7 +83,7 @@ class Client:
             self.ping()
         return time.monotonic() + offset
 
-    def send_batch(self, messages: Iterable[Message]) -> None:
+    def send_batch(self, messages: Iterable[Message], patience: float | None = None) -> None:
         """Store messages in order. If this raises, some of them may have been stored.
 
         The community server now and then stores a batch and never answers, which it does not do
@@ -90,8 +94,11 @@ class Client:
                 self.send(batch[0])
                 continue
             link = link_to(self.settings)
-            request, timeout = _batch_request(link, batch), self._deadline(_BATCH_BYTES)
-            _check_batch(batch, link.call(link.stub.SendQueueMessagesBatch, request, timeout))
+            request = _batch_request(link, batch)
+            timeout = self.deadline(request.ByteSize(), patience)
+            if (reply := link.attempt(link.stub.SendQueueMessagesBatch, request, timeout)) is None:
+                raise TimedOut(f"KubeMQ at {self.settings.address} did not answer in time")
+            _check_batch(batch, reply)
 
     @uninterrupted()
     def start_sending(self, messages: Sequence[Message]) -> Callable[[], None]:
@@ -107,19 +114,36 @@ class Client:
 
         return raise_if_refused
 
-    def send_repeatable(self, message: Message) -> None:
-        """Like `send`, for a message that does no harm if a second copy is stored later.
+    def send_copies(self, messages: Sequence[Message]) -> None:
+        """Like `send_batch`, for channels that a `Reader` reads.
+
+        If the batch goes unanswered, its messages are sent one by one. The reader drops doubles.
+        """
+        if len(messages) == 1:
+            return self.send(messages[0])
+        batch = secrets.token_hex(8)
+        for number, message in enumerate(messages):
+            message.tags.setdefault(COPY_TAG, f"/{batch}.{number}")
+        try:
+            self.send_batch(messages, 2 * _UNANSWERED + 20 * self.round_trip())
+        except TimedOut:
+            for message in messages:
+                self.send(message)
+
+    def send_repeatable(self, *messages: Message) -> None:
+        """Like `send`, for messages that do no harm if a second copy is stored later.
 
         For `send`, the server opens an internal connection for each channel, which costs more
         than the channel itself. Batches share connections, but may go unanswered.
         """
-        if len(message.body) <= _REPEATABLE_BYTES:
+        if sum(len(each.body) for each in messages) <= _REPEATABLE_BYTES:
             link = link_to(self.settings)
-            request = _batch_request(link, [message])
+            request = _batch_request(link, messages)
             if reply := link.attempt(link.stub.SendQueueMessagesBatch, request, _UNANSWERED):
-                _check_batch([message], reply)
+                _check_batch(messages, reply)
                 return
-        self.send(message)
+        for message in messages:
+            self.send(message)
 
     @redialling
     def peek(self, channel: str, count: int = 1, wait: int = 1) -> list[Message]:
@@ -134,23 +158,10 @@ class Client:
             link, channel, request, link.call(link.stub.ReceiveQueueMessages, request, timeout)
         )
 
-    @redialling
-    def glance(self, channel: str, count: int, seconds: float) -> list[Message]:
-        """Peek at `count` messages, but give up with none after `seconds`, which is under 1.
-
-        The server's own shortest wait is a second, so the call's deadline does the timing.
-        """
-        link = link_to(self.settings)
-        request = unary.request(link, channel, count, 1)
-        reply = link.attempt(link.stub.ReceiveQueueMessages, request, seconds)
-        messages = [] if reply is None else unary.messages_of(link, channel, request, reply)
-        return messages if len(messages) == count else []
-
     def take(self, channel: str, count: int = 1) -> list[Message]:
         """Remove and return the oldest `count` messages. With fewer, this takes a second.
 
-        Unlike a Get, it takes its turn among the channel's peeks, so it hides nothing from
-        them. If it fails, the messages may be gone.
+        If it fails, the messages may be gone.
         """
         link = link_to(self.settings)
         request = unary.request(link, channel, count, 1, peek=False)
@@ -169,26 +180,17 @@ class Client:
         asked = unary.request(link, channel, 1, wait)
         return unary.Pending(link, channel, asked, wait * 1.2, on_done)
 
-    def start_peek(self, channel: str, count: int) -> unary.Pending:
-        """Like `peek`, without waiting for the answer."""
+    def start_peek(self, channel: str, count: int, size: int = 0) -> unary.Pending:
+        """Like `peek`, without waiting for the answer, which may have `size` bytes."""
         link = link_to(self.settings)
         asked = unary.request(link, channel, count, 1)
-        return unary.Pending(link, channel, asked, self._deadline(0) + 1, lambda: None)
+        return unary.Pending(link, channel, asked, self.deadline(size) + 1, lambda: None)
 
-    def line_up(
-        self, channel: str, wait: int, on_done: Callable[[], None] = lambda: None
-    ) -> unary.Pending:
-        """Start to take one message. Callers are served in order of arrival.
-
-        The result is None if this call was first in line for `wait` seconds and none came.
-        """
+    def start_take(self, channel: str, count: int, on_done: Callable[[], None]) -> unary.Pending:
+        """Like `take`, without waiting. It is not given up while an answer could still come."""
         link = link_to(self.settings)
-        asked = unary.request(link, channel, 1, wait, peek=False)
-        return unary.Pending(link, channel, asked, wait + self.settings.connection_timeout, on_done)
-
-    def downstream(self, lifetime: float | None = None) -> Downstream:
-        """Open a stream. The server ends it after `lifetime`, even if this process is frozen."""
-        return Downstream(link_to(self.settings), lifetime)
+        asked = unary.request(link, channel, count, 1, peek=False)
+        return unary.Pending(link, channel, asked, _LAST_RETRANSMISSION, on_done)
 
     def publish(self, message: Message, *, store: bool = False) -> None:
         """Send an event. Nothing confirms that it was received or stored."""
@@ -220,30 +222,19 @@ class Client:
         on_error: Callable[[KubeMQError], None] = lambda error: None,
         client_id: str = "",
     ) -> events.Subscription:
-        """Begin to read an Events Store channel at a sequence number, or with 0 at its end.
+        """Begin to read an Events Store channel at a sequence number, or with 1 at its start.
 
         The server remembers each `client_id` for good, and resumes it whatever `start` says.
         """
         link = link_to(self.settings)
         return events.Subscription(link, channel, on_event, on_error, "", start, client_id)
 
-    def can_manage(self) -> bool:
-        """Whether the server is known to delete and list channels. The first call asks it."""
-        return Management(link_to(self.settings)).is_offered(0)
+    def publisher(self, on_error: Callable[[KubeMQError], None]) -> events.Publisher:
+        return events.Publisher(link_to(self.settings), on_error)
 
-    def delete_channel(self, channel: str) -> bool:
-        """Delete a queue channel with all that it holds, and return whether that was done.
-
-        The community server cannot. A process waits at most once, and briefly, to learn that.
-        """
-        return Management(link_to(self.settings)).delete(channel)
-
-    def list_channels(self) -> dict[str, int] | None:
-        """Return how many messages wait on every queue channel, by its name on the server.
-
-        This is for a server without depths, and may be 15 s behind. None if it cannot tell.
-        """
-        return Management(link_to(self.settings)).list()
+    def has_subscriber(self, channel: str, group: str) -> bool:
+        """Whether the server has a subscription in a group, be its process awake or not."""
+        return events.has_subscriber(link_to(self.settings), channel, group)
 
     def evict(self, client_id: str) -> bool:
         """Have the server's store drop a client that is gone. Return False if it is connected."""
@@ -254,33 +245,57 @@ class Client:
         found = self.candidates(channels)
         claims = Counter(map(id, found.values()))
         return {
-            name: each[0] if each else Depth(0, 0)
+            name: each[0] if each else Depth(0)
             for name, each in found.items()
             if len(each) * claims[id(each)] < 2
         }
 
-    @redialling
     def candidates(self, channels: Sequence[str]) -> dict[str, list[Depth]]:
-        """Return the depths that may be each channel's, leaving out those that cannot be asked.
+        """Return the depths that may be each channel's, or nothing if the server cannot tell.
 
-        The server reports `EU.x`, `US.x` and `x` all as `x`. If a channel exists, its depth is
-        among those returned. The server scans all of its channels to answer, so ask sparingly.
+        The community server reports `EU.x`, `US.x` and `x` all as `x`. If a channel exists, its
+        depth is among those returned. This is for counts and diagnosis, and may be 15 s behind.
         """
         own = {channel: self.settings.on_server(channel) for channel in channels}
         names = {name for each in own.values() for name in (each, each.strip(_wire.TRIMMED))}
         # The server compares every name that we give with every channel that it has.
         asked = ";".join(names) if len(names) <= _MOST_NAMES and "" not in names else ""
-        if not channels or (queues := link_to(self.settings).list_queues(asked)) is None:
+        if not channels or (reported := self._report(asked)) is None:
             return {}
-        reported: dict[str, list[Depth]] = {}
-        for queue in queues:
-            if queue.name in names:
-                depth = Depth(_wire.waiting_on(queue), queue.last)
-                reported.setdefault(queue.name, []).append(depth)
+        trims = link_to(self.settings).has_queues_info
         return {
-            channel: reported.get(name) or reported.get(name.strip(_wire.TRIMMED), [])
+            channel: reported.get(name)
+            or (reported.get(name.strip(_wire.TRIMMED), []) if trims else [])
             for channel, name in own.items()
         }
+
+    @redialling
+    def numbers_its_queues(self) -> bool:
+        """Whether depths come with sequence numbers, as they do from the community server."""
+        link = link_to(self.settings)
+        if link.has_queues_info is None:
+            link.list_queues("kombu.probe")
+        return bool(link.has_queues_info)
+
+    def list_channels(self) -> dict[str, int] | None:
+        """Return how many messages wait on every queue channel, by the name that the server gives.
+
+        That covers all namespaces. It is None if the server cannot tell.
+        """
+        if (reported := self._report("")) is None:
+            return None
+        return {name: sum(depth.waiting for depth in each) for name, each in reported.items()}
+
+    @redialling
+    def _report(self, names: str) -> dict[str, list[Depth]] | None:
+        link = link_to(self.settings)
+        if (queues := link.list_queues(names)) is None:
+            listed = _management.list_channels(link)
+            return None if listed is None else {name: [Depth(n)] for name, n in listed.items()}
+        reported: dict[str, list[Depth]] = {}
+        for queue in queues:
+            reported.setdefault(queue.name, []).append(_wire.depth_of(queue))
+        return reported
 
     def limits(self) -> Limits:
         """Find the server's limits without storing anything."""
@@ -309,11 +324,14 @@ class Client:
             return default
         return bisect.bisect_left(range(1, _LONGEST_LIMIT + 1), True, key=too_high)
 
-    def _deadline(self, size: int) -> float:
-        limit = self.settings.max_send_size
-        if size > limit:
+    def deadline(self, size: int, patience: float | None = None) -> float:
+        """Return the seconds to allow for a call that carries this many bytes."""
+        return (patience or self.settings.connection_timeout) + size / _SLOWEST_UPLOAD
+
+    def _checked_size(self, message: Message) -> int:
+        if (size := len(message.body)) > (limit := self.settings.max_send_size):
             raise TooLarge(f"A message of {size} bytes is larger than max_send_size ({limit})")
-        return self.settings.connection_timeout + size / _SLOWEST_UPLOAD
+        return size
 
 
 def _batch_request(link: Link, batch: Iterable[Message]) -> Any:

@@ -1,5 +1,6 @@
 """Publishing and subscribing, on Events and on Events Store."""
 
+import queue
 import re
 import secrets
 import threading
@@ -12,6 +13,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _wire
 from ._link import Link, Stream
+from ._wire import pack, unpack
 from .errors import ConnectionFailed, KubeMQError, Refused, as_connection_error
 from .messages import Message
 from .names import client_id
@@ -19,18 +21,28 @@ from .settings import Settings
 from .signals import uninterrupted
 from .threads import Background
 
-__all__ = ["Subscription", "is_in_use", "is_over_limit", "store_client_id"]
+__all__ = [
+    "Publisher",
+    "Subscription",
+    "is_in_use",
+    "is_over_limit",
+    "pack",
+    "store_client_id",
+    "unpack",
+]
 
 _PROBE = "kubemq-celery-probe"
-_STARTS = {0: pb.Subscribe.StartNewOnly, 1: pb.Subscribe.StartFromFirst}
+#: The server deals a group's events out at random. A second member gets none of this many only once
+#: in 2**32 times.
+_DEALT = 32
 
 
 def store_client_id(settings: Settings, number: int | None = None) -> str:
     """Return a client ID for Events Store: a new one, or the same for the same `number`."""
     prefix = re.sub(r"[^a-zA-Z0-9_-]", "-", settings.client_id_prefix)  # The store allows no more.
     if number is None:
-        return client_id(prefix, "pubsub")
-    return f"{prefix}-pubsub-{zlib.crc32(settings.on_server(str(number)).encode()):08x}"
+        return client_id(prefix, "pubsub", secrets.randbits(32))
+    return client_id(prefix, "pubsub", zlib.crc32(settings.on_server(str(number)).encode()))
 
 
 def is_in_use(refusal: Refused) -> bool:
@@ -43,8 +55,8 @@ def is_over_limit(refusal: Refused) -> bool:
     return "too many subscriptions" in str(refusal)
 
 
-def publish(link: Link, message: Message, store: bool = False) -> None:
-    event = pb.Event(
+def _event(link: Link, message: Message, store: bool = False) -> pb.Event:
+    return pb.Event(
         EventID=message.id,
         ClientID=link.pubsub_id,
         Channel=link.settings.on_server(message.channel),
@@ -53,11 +65,32 @@ def publish(link: Link, message: Message, store: bool = False) -> None:
         Tags=message.tags,
         Store=store,
     )
+
+
+def publish(link: Link, message: Message, store: bool = False) -> None:
+    event = _event(link, message, store)
     started = time.monotonic()
     result = link.call(link.stub.SendEvent, event, link.settings.connection_timeout)
     link.time_round_trip(started)
     if not result.Sent:
         raise _wire.reply_error(f"publish to {event.Channel!r}", result.Error)
+
+
+def has_subscriber(link: Link, channel: str, group: str) -> bool:
+    """Join a group and publish to it. If every event comes to us, it has no other member."""
+    token, back = secrets.token_hex(8), queue.SimpleQueue[Message]()
+    subscription = Subscription(link, channel, back.put, lambda error: None, group)
+    try:
+        subscription.catch_up()
+        for _ in range(_DEALT):
+            publish(link, Message(channel, b"", metadata="{}", id=token))
+            while back.get(timeout=0.5 + 10 * link.round_trip).id != token:
+                pass
+    except queue.Empty:
+        return True
+    finally:
+        subscription.close()
+    return False
 
 
 def evict(link: Link, client: str) -> bool:
@@ -79,6 +112,49 @@ def evict(link: Link, client: str) -> bool:
             return "Error 111" in text
         raise link.translate(error) from None
     raise Refused(f"KubeMQ does not tell whether the client {client!r} is connected")
+
+
+class Publisher:
+    """Publishes events in order, from any thread, and never waits for the server."""
+
+    @uninterrupted()
+    def __init__(self, link: Link, on_error: Callable[[KubeMQError], None]) -> None:
+        self._link, self._on_error = link, on_error
+        self._outbox: queue.SimpleQueue[pb.Event | None] = queue.SimpleQueue()
+        events = iter(self._outbox.get, None)
+        self._stream = Stream(link, link.stub.SendEventsStream(events, metadata=link.metadata))
+        self._ended = threading.Event()
+        self._thread = Background("publisher", self._read_refusals, self._end)
+        self._thread.start()
+
+    def publish(self, message: Message) -> None:
+        if not self._ended.is_set():
+            self._outbox.put(_event(self._link, message))
+
+    def close(self, patience: float = 0) -> None:
+        """End it, after waiting that long at most for the server to get what was published."""
+        self._stream.closed = True
+        self._outbox.put(None)
+        self._ended.wait(patience)
+        self._stream.close()
+        self._thread.stop()
+
+    def _read_refusals(self) -> None:
+        try:
+            for result in self._stream.call:
+                if not result.Sent:
+                    raise _wire.reply_error("publish an event", result.Error)
+        except grpc.RpcError as error:
+            raise self._stream.failure(error) from None
+        raise self._stream.failure(StopIteration())
+
+    def _end(self, error: Exception) -> None:
+        self._ended.set()
+        self._outbox.put(None)
+        failure = error if isinstance(error, KubeMQError) else as_connection_error(error)
+        self._stream.close(failure)
+        if not self._stream.closed:
+            self._on_error(failure)
 
 
 class Subscription:
@@ -105,8 +181,9 @@ class Subscription:
         self.error: KubeMQError | None = None
         #: On Events Store, the number of the last event that was passed on.
         self.sequence = 0
-        #: None has been left out from this number on, wherever the server chose to start.
-        self.unbroken_from = 0
+        #: The number of the first, as the server may not start where it was asked to.
+        self.began = 0
+        self._start = start or 0
         request = pb.Subscribe(
             SubscribeTypeData=pb.Subscribe.Events,
             ClientID=link.pubsub_id,
@@ -116,9 +193,10 @@ class Subscription:
         if start is not None:
             request.ClientID = client or store_client_id(link.settings)
             request.SubscribeTypeData = pb.Subscribe.EventsStore
-            request.EventsStoreTypeData = _STARTS.get(start, pb.Subscribe.StartAtSequence)
+            request.EventsStoreTypeData = (
+                pb.Subscribe.StartAtSequence if start > 1 else pb.Subscribe.StartFromFirst
+            )
             request.EventsStoreTypeValue = start
-        self.client_id: str = request.ClientID
         self._stream = Stream(
             link, link.stub.SubscribeToEvents(request, metadata=link.metadata), request.Channel
         )
@@ -159,8 +237,11 @@ class Subscription:
     def _read(self) -> None:
         try:
             for event in self._stream.call:
-                if not self.sequence or event.Sequence != self.sequence + 1:
-                    self.unbroken_from = event.Sequence
+                if self.sequence and event.Sequence <= self.sequence:
+                    continue
+                if self.sequence and event.Sequence > max(self.sequence + 1, self._start):
+                    raise ConnectionFailed(f"KubeMQ left out events of {self._channel!r}")
+                self.began = self.began or event.Sequence
                 if event.Metadata != _PROBE:
                     self._on_event(_wire.decode_event(event, self._channel))
                 self.sequence = event.Sequence

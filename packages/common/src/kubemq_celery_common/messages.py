@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-__all__ = ["Depth", "Limits", "Message", "ServerInfo", "Transaction"]
+__all__ = ["Depth", "Limits", "Message", "ServerInfo"]
 
 
 @dataclass(slots=True)
@@ -24,14 +24,6 @@ class Message:
     timestamp: float = 0.0
 
 
-@dataclass(slots=True)
-class Transaction:
-    """The result of one Get. Its messages are hidden from other readers until settled."""
-
-    id: str
-    messages: list[Message]
-
-
 class ServerInfo(NamedTuple):
     host: str
     version: str
@@ -47,4 +39,7 @@ class Limits(NamedTuple):
 
 class Depth(NamedTuple):
     waiting: int
-    last_sequence: int
+    #: 0 if the server does not tell.
+    last_sequence: int = 0
+    #: How many the store has deleted unread. The next read of the channel resets it.
+    dropped: int = 0

@@ -5,7 +5,6 @@ These mappings decide where stored messages are found, so their results must nev
 
 import hashlib
 import re
-import secrets
 from typing import Literal
 
 __all__ = ["channel_name", "sanitize_queue_name"]
@@ -44,9 +43,8 @@ def in_namespace(namespace: str, channel: str) -> str:
     return name if len(name) <= MAX_CHANNEL_LENGTH else _encode(name)
 
 
-def client_id(prefix: str, role: Literal["queues", "pubsub"]) -> str:
-    """Return a new client ID."""
-    return f"{prefix}-{role}-{secrets.token_hex(4)}"
+def client_id(prefix: str, role: Literal["queues", "pubsub"], number: int = 0) -> str:
+    return f"{prefix}-{role}-{number:08x}"
 
 
 def _is_plain(text: str) -> bool:

@@ -7,9 +7,10 @@ late, we fill the peek up with *pads*: empty messages, which every reader of our
 import secrets
 
 from .client import Client
-from .errors import TooLarge
+from .errors import TimedOut, TooLarge
 from .formats import Format
 from .messages import Message
+from .settings import SERVER_MAX_SIZE
 
 __all__ = ["Peeker", "is_pad", "pad"]
 
@@ -31,16 +32,21 @@ def is_pad(message: Message) -> bool:
 class Peeker:
     """Used by one thread at a time. Its pads stay until they are taken, or for `expiration`."""
 
-    def __init__(self, client: Client, channel: str, expiration: int = 0) -> None:
+    def __init__(
+        self, client: Client, channel: str, expiration: int = 0, patience: float = 0.0
+    ) -> None:
         self._client, self.channel, self._expiration = client, channel, expiration
+        #: Seconds to wait beyond the usual, for a caller who expects the messages to be there.
+        self._patience = patience
         #: Our pads are numbered from 1. These are the last that was sent, and the last removed.
-        self.pads_sent = self.pads_removed = 0
+        self.pads_sent = self.pads_removed = self._pads_doubted = 0
         #: How many messages the last peek asked for.
         self.asked = 0
         self._id = f"{secrets.token_hex(6)}-"
-        self._largest = 1
+        #: The largest body of late, and how many bytes a peek's deadline allows for.
+        self._largest, self._size = 1, _PEEK_BYTES
 
-    def peek(self, count: int) -> list[Message]:
+    def peek(self, count: int, *, fill: bool = True) -> list[Message]:
         """Return the oldest messages, pads included, in the order that the server gave them.
 
         It asks for fewer than `count` if the server or the size of the bodies allows no more.
@@ -49,11 +55,15 @@ class Peeker:
             most = min(self._client.most_in_a_read(), _PEEK_BYTES // self._largest)
             self.asked = max(min(count, most), 1)
             try:
-                found = self._peek_and_fill(self.asked)
+                found = self._peek(self.asked, fill)
             except TooLarge:
                 if self.asked == 1:
                     raise
                 count = self.asked // 2
+            except TimedOut:
+                # The bodies may be far larger than any so far.
+                self._largest, self._size = _PEEK_BYTES, min(self._size * 4, SERVER_MAX_SIZE)
+                raise
             else:
                 self._largest = max([self._largest // 2, 1, *(len(each.body) for each in found)])
                 return found
@@ -62,17 +72,24 @@ class Peeker:
         """Return the number of one of our own pads, or 0 for any other message."""
         return int(message.id.removeprefix(self._id)) if message.id.startswith(self._id) else 0
 
+    def doubt_pads(self) -> None:
+        """Stop counting on the pads sent so far to fill a peek."""
+        self._pads_doubted = self.pads_sent
+
     def new_pads(self, count: int) -> list[Message]:
         """Return pads for the caller to send."""
         numbers = range(self.pads_sent + 1, self.pads_sent + count + 1)
         self.pads_sent += count
         return [pad(self.channel, f"{self._id}{each}", self._expiration) for each in numbers]
 
-    def _peek_and_fill(self, count: int) -> list[Message]:
+    def _peek(self, count: int, fill: bool) -> list[Message]:
         client = self._client
-        missing = count - (0 if self._expiration else self.pads_sent - self.pads_removed)
-        call = client.start_peek(self.channel, count)
-        if missing <= 0 or call.wait(_ROUND_TRIPS * client.round_trip() + count * _PER_MESSAGE):
+        if self._expiration:
+            self.doubt_pads()
+        missing = count - self.pads_sent + max(self.pads_removed, self._pads_doubted)
+        call = client.start_peek(self.channel, count, self._size)
+        usual = _ROUND_TRIPS * client.round_trip() + count * _PER_MESSAGE
+        if missing <= 0 or not fill or call.wait(usual + self._patience):
             return call.messages()
         raise_if_refused = client.start_sending(self.new_pads(missing))
         if len(found := call.messages()) < count:

@@ -1,10 +1,47 @@
 """The one way in which the transport and the backend run a thread."""
 
+import _thread
+import logging
 import os
 import threading
+import time
+import weakref
 from collections.abc import Callable
 
-__all__ = ["Background"]
+from .errors import KubeMQError
+from .timings import timings
+
+__all__ = ["Background", "keep_trying", "when_dropped"]
+
+logger = logging.getLogger(__name__)
+
+
+def keep_trying(send: Callable[[], object]) -> None:
+    """Store what only this process has, on a thread that goes on until that has worked."""
+
+    def persist() -> None:
+        while True:
+            try:
+                send()
+                return
+            except KubeMQError as error:
+                logger.warning("Could not yet store a message, and will try again: %s", error)
+                time.sleep(timings.pause)
+
+    Background("retry", persist, lambda error: logger.error("A message is lost: %r", error)).start()
+
+
+def when_dropped(owner: object, clean_up: Callable[[], object]) -> Callable[[], object]:
+    """Clean up once `owner` is garbage, and return a call that cancels that.
+
+    The collector can interrupt a thread that holds any lock, so the work gets a thread of its own.
+    """
+    pid = os.getpid()
+    finalizer = weakref.finalize(
+        owner, lambda: pid == os.getpid() and _thread.start_new_thread(clean_up, ())
+    )
+    finalizer.atexit = False
+    return finalizer.detach
 
 
 class Background:

@@ -1,6 +1,5 @@
 """Kombu's channel, which sends each operation to a stored queue or to a listener."""
 
-import atexit
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,17 +13,28 @@ from kombu.utils.uuid import uuid
 from kubemq_celery_common import AuthenticationFailed, ConnectionFailed, Refused
 from kubemq_celery_common.errors import as_connection_error
 from kubemq_celery_common.messages import Message
+from kubemq_celery_common.timings import timings
 
 from ._consume.deliveries import Delivery
-from ._consume.listener import Listener
-from ._consume.receiver import Receiver
-from ._model.envelope import Envelope, is_transient, task_of
+from ._consume.listener import Inbox, Listener
+from ._consume.receiver import Received, Receiver
+from ._consume.receivers import Receivers
+from ._consume.replies import replies_of
+from ._maintenance.standby import stand_by
+from ._model.channels import queue_channel
+from ._model.envelope import FAILURES, Envelope, is_transient, number, task_of
 from ._model.records import Record
 from ._model.routing import Binding, QueueSpec, is_listener
 from ._publish.batch import PublishBatch
 from ._publish.exchanges import Exchanges
+from ._store import counts
 from ._store.queues import Queues
-from ._upkeep.service import Upkeep
+from ._store.readers import visit
+
+_LONGEST_TRACEBACK = 2**14
+
+#: A message that has not been settled: where it came from, and what it is there.
+_Unacked = tuple[Receiver, Delivery] | tuple[Inbox, Envelope]
 
 
 class _Consumer(NamedTuple):
@@ -33,6 +43,7 @@ class _Consumer(NamedTuple):
     callback: Callable[[Any], Any]
     #: Kept in the registry while it runs.
     records: list[Record]
+    inbox: Inbox | None
 
 
 class Channel(virtual.Channel):  # type: ignore[misc]
@@ -50,10 +61,9 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         self._exchanges: Exchanges = connection._exchanges
         self._listeners: dict[str, Listener] = connection._listeners
         self._by_tag: dict[str, _Consumer] = {}
-        #: By delivery tag. What came from a listener has its envelope instead of a delivery.
-        self._unacked: dict[str, Delivery | tuple[Listener, Envelope]] = {}
-        self._receiving: Receiver | None = None
-        self._upkeep: Upkeep | None = None
+        self._unacked: dict[str, _Unacked] = {}
+        self._receivers = Receivers(self, self._queues, connection._doorbell.ring)
+        self._stands_by = False
         self._next_consumer = 0
         self._tag_prefix = uuid()
 
@@ -84,9 +94,14 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             )
         if passive:
             return queue_declare_ok_t(queue, self._size(queue), 0)
-        temporary = bool(kwargs.get("auto_delete") or kwargs.get("exclusive"))
-        arguments, durable = kwargs.get("arguments") or {}, bool(kwargs.get("durable"))
-        self._exchanges.declare(QueueSpec.declared(queue, arguments, durable, temporary))
+        flags = [bool(kwargs.get(each)) for each in ("durable", "auto_delete", "exclusive")]
+        self._exchanges.declare(
+            spec := QueueSpec.declared(queue, kwargs.get("arguments") or {}, *flags)
+        )
+        if spec.private:
+            replies_of(self._queues).declare(spec)
+            if kwargs.get("exclusive"):
+                self._transport._exclusive.add(queue)
         return queue_declare_ok_t(queue, 0, 0)
 
     def queue_bind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
@@ -95,7 +110,10 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             self._exchanges.bind(binding)
             return
         if queue not in self._listeners:
-            self._listeners[queue] = Listener(queue, self._queues, self._transport._doorbell.ring)
+            inbox = self._inbox(queue)
+            self._listeners[queue] = Listener(
+                queue, self._queues, Inbox(queue) if inbox is None else inbox
+            )
         self._listeners[queue].bind(binding)
 
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
@@ -110,16 +128,18 @@ class Channel(virtual.Channel):  # type: ignore[misc]
     ) -> int | None:
         if if_empty and self._size(queue):
             return None
+        is_stored, removed = self._inbox(queue) is None, self._purge(queue)
         if listener := self._listeners.pop(queue, None):
             listener.close()
-            self._exchanges.forget(queue)
-            return len(listener.inbox)
-        removed = self._purge(queue)
-        self._exchanges.delete_queue(queue)
+        replies_of(self._queues).delete(queue)
+        if is_stored or self._exchanges.records_of(queue):
+            self._exchanges.delete_queue(queue)
+        self._exchanges.forget(queue)
         return removed
 
     def after_reply_message_received(self, queue: str) -> None:
-        if queue in self._listeners and self._exchanges.spec(queue).temporary:
+        spec = self._exchanges.spec(queue)
+        if queue in self._listeners and spec.temporary and not spec.private:
             self.queue_delete(queue)
 
     def list_bindings(self) -> Iterator[tuple[str, str, str]]:
@@ -141,17 +161,21 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         built_in = {"amq.topic": "topic", "amq.fanout": "fanout"}
         return next(known, built_in.get(exchange, "direct"))
 
+    def _inbox(self, queue: str) -> Inbox | None:
+        """Return a queue that lives in this process's memory."""
+        listener = self._listeners.get(queue)
+        return listener.inbox if listener else replies_of(self._queues).inbox(queue)
+
     def _size(self, queue: str) -> int:
-        if queue in self._listeners:
-            return len(self._listeners[queue].inbox)
-        return self._queues.size(self._exchanges.spec(queue))
+        if (inbox := self._inbox(queue)) is not None:
+            return len(inbox)
+        return counts.size(self._queues, self._exchanges.spec(queue))
 
     def _purge(self, queue: str) -> int:
-        if queue not in self._listeners:
-            return self._queues.purge(self._exchanges.spec(queue))
-        size = self._size(queue)
-        self._listeners[queue].inbox.clear()
-        return size
+        if (inbox := self._inbox(queue)) is not None:
+            return sum(1 for _ in iter(inbox.take, None))
+        with visit(self._queues) as visitor:
+            return visitor.purge(self._exchanges.spec(queue))
 
     # Publishing
 
@@ -159,7 +183,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         try:
             stored, events = self._resolve(message, exchange, routing_key, **kw)
             for each in stored:
-                self._queues.client.send(each)
+                self._queues.send([each])
             for each in events:
                 self._queues.client.publish(each)
         except AuthenticationFailed as error:
@@ -169,13 +193,21 @@ class Channel(virtual.Channel):  # type: ignore[misc]
             raise
 
     def create_publish_batch(self, max_size: int) -> PublishBatch:
-        return PublishBatch(self, self._resolve, self._queues.client, max_size)
+        return PublishBatch(self, self._resolve, self._queues, max_size)
 
     def _resolve(
         self, message: Envelope, exchange: str, routing_key: str, mandatory: bool = False, **_: Any
     ) -> tuple[list[Message], list[Message]]:
         self._inplace_augment_message(message, exchange, routing_key)
-        return self._exchanges.resolve(message, exchange, routing_key or "", mandatory)
+        stored, events = self._exchanges.resolve(message, exchange, routing_key or "", mandatory)
+        if stored:
+            self._stand_by()
+        return stored, events
+
+    def _stand_by(self) -> None:
+        if not self._stands_by or self._transport._forked:
+            self._stands_by = True
+            stand_by(self._queues, self._transport)
 
     def _next_delivery_tag(self) -> str:
         # Kombu's own makes a UUID each time, for a tag that our consumers replace.
@@ -187,68 +219,68 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False
     ) -> None:
         self.qos.prefetch_count = prefetch_count
-        if self._receiving:
-            self._receiving.deliveries.set_limit(prefetch_count)
+        self._receivers.set_limit(prefetch_count)
 
     def basic_consume(
         self, queue: str, no_ack: bool, callback: Callable[[Any], Any], consumer_tag: str, **_: Any
     ) -> str:
         consumer_tag = consumer_tag or uuid()
-        records = self._exchanges.records_of(queue)
+        records, spec = self._exchanges.records_of(queue), self._exchanges.spec(queue)
         try:
-            for record in records:
-                self._queues.registry.keep(record)
-            if queue not in self._listeners or records:
-                spec = self._exchanges.spec(queue)
-                self._receiver(spec, no_ack).consume(spec, acks=not no_ack)
+            if records:
+                self._queues.registry.keep(*records)
+            if (inbox := self._inbox(queue)) is not None:
+                inbox.doorbells.add(self._transport._doorbell)
+                replies_of(self._queues).use(queue, consumers=1)
+            if inbox is None or (records and not spec.private):
+                in_one_go = bool(spec.max_priority) and not self._transport._is_worker
+                self._receiver(no_ack).consume(spec, in_one_go=in_one_go)
         except Refused as error:
             raise as_connection_error(error) from error  # A worker outlives that, and tries again.
-        self._by_tag[consumer_tag] = _Consumer(queue, no_ack, callback, records)
+        self._by_tag[consumer_tag] = _Consumer(queue, no_ack, callback, records, inbox)
         self._transport._doorbell.ring()
         return consumer_tag
 
     def basic_cancel(self, consumer_tag: str) -> None:
-        if (consumer := self._by_tag.pop(consumer_tag, None)) is None:
+        if (consumer := self._by_tag.pop(consumer_tag, None)) is None or self._transport._forked:
             return
-        for record in consumer.records:
-            self._queues.registry.release(record)
-        if self._consumer_of(consumer.queue) or self._transport._forked:
+        queue, spec = consumer.queue, self._exchanges.spec(consumer.queue)
+        self._queues.registry.release(*consumer.records)
+        replies_of(self._queues).use(queue, consumers=-1)
+        if self._consumer_of(queue_channel(queue)):
             return
-        if receiver := self._receiving:
-            receiver.cancel(consumer.queue)
-            # As on AMQP, a blocking consumer is given what had arrived. Handed back, a priority
-            # level's oldest messages would go behind its newest.
-            if self._exchanges.spec(consumer.queue).max_priority and not self._transport._hub:
-                while not receiver.error and (
-                    left := receiver.deliveries.next_parked(consumer.queue)
-                ):
-                    consumer.callback(self._from_queue(left, consumer.no_ack))
-        self.after_reply_message_received(consumer.queue)
+        for receiver in self._receivers.running():
+            if receiver.cancel(queue) and spec.max_priority and not self._transport._is_worker:
+                # As on AMQP, a blocking consumer is given what had arrived. Handed back, a
+                # priority level's oldest messages would go behind its newest.
+                while not receiver.error and (left := receiver.get(spec, fetch=False)):
+                    consumer.callback(self._from_queue(receiver, left, consumer.no_ack))
+        self.after_reply_message_received(queue)
 
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Any:
-        if listener := self._listeners.get(queue):
-            return self._from_listener(listener, no_ack) if listener.inbox else None
-        spec = self._exchanges.spec(queue)
-        delivery = self._receiver(spec, no_ack=True).get(spec, acks=not no_ack)
-        return self._from_queue(delivery, no_ack) if delivery else None
+        if (inbox := self._inbox(queue)) is not None:
+            replies_of(self._queues).use(queue)
+            return self._from_inbox(inbox, no_ack)
+        receiver = self._receiver(no_ack)
+        received = receiver.get(self._exchanges.spec(queue))
+        return self._from_queue(receiver, received, no_ack) if received else None
 
     def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
         tags = list(self._unacked) if multiple and delivery_tag in self._unacked else [delivery_tag]
         for tag in tags[: tags.index(delivery_tag) + 1]:
-            unacked = self._pop_unacked(tag)
-            if isinstance(unacked, Delivery) and self._receiving:
-                self._receiving.ack(unacked)
+            match self._pop_unacked(tag):
+                case Receiver() as receiver, Delivery() as delivery:
+                    # Even after a failure, the note may be in time to spare a second run.
+                    receiver.settle(delivery)
+                    receiver.raise_if_failed()
 
     def basic_reject(self, delivery_tag: str, requeue: bool = False) -> None:
-        unacked = self._pop_unacked(delivery_tag)
-        if isinstance(unacked, Delivery):
-            if self._receiving:
-                self._receiving.reject(unacked, requeue)
-        elif unacked and requeue:
-            listener, envelope = unacked
-            envelope["properties"]["delivery_info"]["redelivered"] = True
-            listener.inbox.append(envelope)
-            self._transport._doorbell.ring()
+        match self._pop_unacked(delivery_tag):
+            case Receiver() as receiver, Delivery() as delivery:
+                receiver.reject(delivery, requeue)
+            case Inbox() as inbox, dict() as envelope if requeue:
+                envelope["properties"]["delivery_info"]["redelivered"] = True
+                inbox.put(envelope)
 
     def basic_recover(self, requeue: bool = False) -> None:
         for tag in list(self._unacked):
@@ -256,73 +288,78 @@ class Channel(virtual.Channel):  # type: ignore[misc]
 
     def close(self) -> None:
         if not self.closed:
-            self._stop_receiving()
+            self._receivers.close()
+            for tag in [tag for tag, each in self._unacked.items() if isinstance(each[0], Inbox)]:
+                self.basic_reject(tag, requeue=True)
             for tag in list(self._by_tag):
                 self.basic_cancel(tag)
         super().close()
 
+    def _retry(self, message: Any, tries: int) -> bool:
+        """Have a worker's message delivered again after a pause, unless it has had its tries."""
+        match self._unacked.get(message.delivery_tag):
+            case Receiver() as receiver, Delivery() as delivery:
+                if (failures := number(delivery.message, FAILURES) + 1) < tries:
+                    del self._unacked[message.delivery_tag]
+                    receiver.reject(delivery, requeue=True, delay=failures * timings.pause)
+                    return True
+        return False
+
+    def _keep_failed(self, message: Any, error: str, traceback: str, attempts: int) -> None:
+        """Make a dead letter of a task that has failed for good, whether it is acked or not."""
+        if held := getattr(message, "_held", None):
+            receiver, delivery = held
+            details = {"error": error, "traceback": traceback[-_LONGEST_TRACEBACK:]}
+            receiver.keep_failed(delivery, attempts=attempts, **details)
+
     def _next_event(self) -> Callable[[], Any] | None:
-        """Return a call that passes on one message from a listener."""
+        """Return a call that passes on one message from a queue in memory."""
         consumers = list(self._by_tag.values())
         for offset in range(len(consumers)):
             consumer = consumers[(self._next_consumer + offset) % len(consumers)]
-            if listener := self._listeners.get(consumer.queue):
-                if listener.inbox:
-                    self._next_consumer += offset + 1
-                    message = self._from_listener(listener, consumer.no_ack)
-                    return functools.partial(consumer.callback, message)
-                if error := listener.error:
-                    raise ConnectionFailed(str(error)) from error
+            if (inbox := consumer.inbox) and (message := self._from_inbox(inbox, consumer.no_ack)):
+                self._next_consumer += offset + 1
+                return functools.partial(consumer.callback, message)
+            if (listener := self._listeners.get(consumer.queue)) and (error := listener.error):
+                raise ConnectionFailed(str(error)) from error
         return None
 
     def _next_stored(self) -> Callable[[], Any] | None:
         """Return a call that passes on one message from a stored queue."""
-        if self._by_tag and self._receiving and (delivery := self._receiving.next_delivery()):
-            consumer = self._consumer_of(delivery.queue.name)
-            assert consumer, "a queue's deliveries leave the inbox with its last consumer"
-            return functools.partial(consumer.callback, self._from_queue(delivery, consumer.no_ack))
+        for receiver in self._receivers.running() if self._by_tag else ():
+            if received := receiver.next():
+                consumer = self._consumer_of(received[0].channel)
+                assert consumer, "a queue's deliveries are parked when its last consumer goes"
+                message = self._from_queue(receiver, received, consumer.no_ack)
+                return functools.partial(consumer.callback, message)
         return None
 
-    def _consumer_of(self, queue: str) -> _Consumer | None:
-        return next((each for each in self._by_tag.values() if each.queue == queue), None)
+    def _consumer_of(self, channel: str) -> _Consumer | None:
+        return next((e for e in self._by_tag.values() if queue_channel(e.queue) == channel), None)
 
-    def _receiver(self, queue: QueueSpec, no_ack: bool) -> Receiver:
-        if self._receiving and self._receiving.error and not self._by_tag:
-            self._stop_receiving()
+    def _receiver(self, no_ack: bool) -> Receiver:
+        if not self._by_tag and any(each.error for each in self._receivers.running()):
+            self._receivers.close()
             self._unacked.clear()
-        if self._receiving is None:
-            ring = self._transport._doorbell.ring
-            self._receiving = Receiver(self._queues, self.qos.prefetch_count, ring)
-            atexit.register(self._stop_receiving)
-        if not (self._upkeep or (no_ack and queue.temporary)):
-            self._upkeep = Upkeep(self._queues, self._receiving)
-            self._upkeep.start(self._receiving.fail)
-        return self._receiving
+        self._stand_by()
+        return self._receivers.get(acks=not no_ack, may_run_ahead=self._transport._may_run_ahead)
 
-    def _stop_receiving(self) -> None:
-        receiver, upkeep = self._receiving, self._upkeep
-        self._receiving = self._upkeep = None
-        atexit.unregister(self._stop_receiving)
-        try:
-            if upkeep:
-                upkeep.stop()
-        finally:
-            if receiver:
-                receiver.close()
-
-    def _from_queue(self, delivery: Delivery, no_ack: bool) -> Any:
-        message = self._message(delivery.envelope)
-        if not no_ack:
-            self._unacked[message.delivery_tag] = delivery
-        elif self._receiving:
-            self._receiving.deliveries.settle(delivery)
+    def _from_queue(self, receiver: Receiver, received: Received, no_ack: bool) -> Any:
+        message = self._message(received[1])
+        if self._queues.settings.dead_letter_failures:
+            message._held = receiver, received[0]
+        if no_ack:
+            receiver.settle(received[0])
+        else:
+            self._unacked[message.delivery_tag] = receiver, received[0]
         return message
 
-    def _from_listener(self, listener: Listener, no_ack: bool) -> Any:
-        envelope = listener.inbox.popleft()
+    def _from_inbox(self, inbox: Inbox, no_ack: bool) -> Any:
+        if (envelope := inbox.take()) is None:
+            return None
         message = self._message(envelope)
         if not no_ack:
-            self._unacked[message.delivery_tag] = (listener, envelope)
+            self._unacked[message.delivery_tag] = inbox, envelope
         return message
 
     def _message(self, envelope: Envelope) -> Any:
@@ -330,7 +367,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         envelope["properties"]["delivery_tag"] = str(next(self._tags))
         return self.Message(envelope, channel=self)
 
-    def _pop_unacked(self, delivery_tag: str) -> Delivery | tuple[Listener, Envelope] | None:
+    def _pop_unacked(self, delivery_tag: str) -> _Unacked | None:
         if self.closed and delivery_tag in self._unacked:
             raise ConnectionFailed("The channel is closed, and its messages have been returned")
         return self._unacked.pop(delivery_tag, None)

@@ -18,12 +18,14 @@ Connection String
 Transport Options
 =================
 * ``dead_letter_queue``: where rejected, expired and unreadable messages go.
+* ``dead_letter_retention``: seconds for which they are kept.
 * ``max_receive_count``: dead-letter a message after this many failed deliveries.
 * ``message_expiration``: seconds after which a waiting message expires.
 * ``max_batch_size``: the most messages taken at once.
 * ``auth_token``, ``tls_*`` and the other connection options, which the manual lists.
 """
 
+import contextlib
 import functools
 import os
 import time
@@ -33,17 +35,30 @@ from urllib.parse import quote
 
 from kombu.transport import virtual
 
-from kubemq_celery_common import ConnectionFailed, Refused
+from kubemq_celery_common import ConnectionFailed, KubeMQError, Refused
+from kubemq_celery_common.threads import when_dropped
 from kubemq_celery_common.url import DEFAULT_PORT
 
 from ._channel import Channel
 from ._consume.doorbell import Doorbell
 from ._consume.listener import Listener
+from ._consume.replies import replies_of
 from ._model.settings import TransportSettings
 from ._publish.exchanges import Exchanges
 from ._store.queues import Queues
 
 __all__ = ["Channel", "Transport"]
+
+
+def _clean_up(
+    listeners: dict[str, Listener], exclusive: set[str], server: Queues, doorbell: Doorbell
+) -> None:
+    while listeners:
+        listeners.popitem()[1].close()
+    with contextlib.suppress(KubeMQError):  # Their records lapse instead.
+        replies_of(server).delete(*exclusive)
+    exclusive.clear()
+    doorbell.close()
 
 
 class Transport(virtual.Transport):  # type: ignore[misc]
@@ -74,6 +89,10 @@ class Transport(virtual.Transport):  # type: ignore[misc]
         self._listeners: dict[str, Listener] = {}
         self._hub: Any = None
         self._interrupted = False
+        #: Celery's worker sets these two.
+        self._is_worker = self._may_run_ahead = False
+        #: The private queues that go when this connection closes.
+        self._exclusive: set[str] = set()
 
     @functools.cached_property
     def _settings(self) -> TransportSettings:
@@ -98,6 +117,10 @@ class Transport(virtual.Transport):  # type: ignore[misc]
         self._queues.client.ping(min(timeout, self.client.connect_timeout or timeout))
         self._exchanges = Exchanges(self._queues)
         self._doorbell = Doorbell()
+        self._clean_up = functools.partial(
+            _clean_up, self._listeners, self._exclusive, self._queues, self._doorbell
+        )
+        self._cancel_clean_up = when_dropped(self, self._clean_up)
         super().establish_connection()
         return self
 
@@ -105,10 +128,10 @@ class Transport(virtual.Transport):  # type: ignore[misc]
         try:
             super().close_connection(connection)
         finally:
+            self._cancel_clean_up()
             if not self._forked:
                 self.unregister_from_event_loop(connection, self._hub)
-                while self._listeners:
-                    self._listeners.popitem()[1].close()
+                self._clean_up()
             self._doorbell.close()
 
     def register_with_event_loop(self, connection: Any, loop: Any) -> None:

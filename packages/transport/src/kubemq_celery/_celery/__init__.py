@@ -8,4 +8,5 @@ from . import patches
 def register() -> None:
     """The start-up hook calls this once, when both Celery and our client have been imported."""
     patches.keep_grpc_files_in_children()
+    patches.describe_tasks_in_headers()
     when_imported(["flower.utils.broker"], patches.show_queues_in_flower)

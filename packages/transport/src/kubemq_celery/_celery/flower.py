@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._model.settings import TransportSettings
-from .._store.counts import count
+from .._store import counts
 from .._store.queues import Queues
+from .._store.readers import visit
 
 
 class FlowerBroker:
@@ -14,13 +15,20 @@ class FlowerBroker:
         self._settings = TransportSettings.read(url, options or {}, use_ssl)
 
     async def queues(self, names: Sequence[str]) -> list[dict[str, Any]]:
-        rows = await asyncio.to_thread(count, Queues(self._settings), list(names))
+        rows = await asyncio.to_thread(self._count, names)
         return [
             {
                 "name": row.queue,
-                "messages": row.waiting + (row.held or 0),
+                "messages": (row.waiting or 0) + row.held,
+                "consumers": row.consumers,
                 "messages_ready": row.waiting,
                 "messages_unacknowledged": row.held,
             }
             for row in rows
         ]
+
+    def _count(self, names: Sequence[str]) -> list[counts.Row]:
+        """Flower asks only for the queues that have workers."""
+        with visit(server := Queues(self._settings)) as visitor:
+            fleet = counts.reports(visitor.claims.member)
+            return counts.count(visitor, sorted({*names, *server.known()}), fleet)

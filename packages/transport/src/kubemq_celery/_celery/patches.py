@@ -1,6 +1,7 @@
 """Every change that we make to Celery and Flower. The manual lists them; each has a test."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -10,7 +11,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from celery import platforms
+from billiard.einfo import ExceptionWithTraceback
+from celery import platforms, signals
+from celery.exceptions import TaskPredicate, Terminated, TimeLimitExceeded, WorkerLostError
+from celery.utils.saferepr import saferepr
+from celery.utils.serialization import get_pickled_exception
+
+from .._model import envelope as env
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +26,9 @@ _POLLERS = ("anon_inode:[eventpoll]", "anon_inode:[eventfd]")
 _BRIEF = 5.0
 #: Celery's own pauses for a broker that cannot be reached.
 _PAUSE_STEP, _LONGEST_PAUSE = 2, 32
+#: How often a task is delivered that raises before it reaches the pool.
+_TRIES = 3
+_LONGEST_ERROR = 1024
 
 
 def keep_grpc_files_in_children() -> None:
@@ -63,12 +73,31 @@ def allow_mingle_and_gossip() -> None:
     Gossip.compatible_transports.add("kubemq")
 
 
-def reject_what_cannot_be_handled(consumer: Any) -> None:
-    """Celery stops if a task's body or headers have a shape that it does not expect.
+def describe_tasks_in_headers() -> None:
+    """The transport never opens a pickle, but needs the ETA that the first protocol has in one.
 
-    The message is then delivered again, and stops every worker in turn.
+    A retry also gets the error that led to it, for `celery kubemq scheduled list`.
     """
-    create_task_handler = consumer.create_task_handler
+    signals.before_task_publish.connect(_describe, weak=False, dispatch_uid=__name__)
+
+
+def _describe(body: Any, headers: dict[str, Any], **_: Any) -> None:
+    task = headers if "task" in headers else body
+    if task is body:
+        headers[env.TASK_HEADER] = env.task_header(body)
+    if task.get("retries") and (error := sys.exc_info()[1]):
+        headers[env.LAST_ERROR] = saferepr(error, _LONGEST_ERROR)
+
+
+def reject_what_cannot_be_handled(consumer: Any) -> None:
+    """Celery stops if a task has a shape that it does not expect, or if a `Request` raises.
+
+    The message is then delivered again, and stops every worker in turn. The cause may pass, so we
+    try a few times before we reject it. Celery also acks a body that it cannot decode.
+    """
+    from celery.worker import state
+
+    create_task_handler, on_decode_error = consumer.create_task_handler, consumer.on_decode_error
 
     def create_guarded_handler() -> Any:
         handle = create_task_handler()
@@ -79,13 +108,54 @@ def reject_what_cannot_be_handled(consumer: Any) -> None:
             except consumer.connection_errors:
                 raise
             except Exception:
-                logger.exception("Rejecting a malformed task, with headers %.500r", message.headers)
-                if not message.acknowledged:
+                logger.exception("Could not take in a task, with headers %.500r", message.headers)
+                if not (message.acknowledged or message.channel._retry(message, _TRIES)):
                     message.reject_log_error(logger, consumer.connection_errors)
 
         return handle_or_reject
 
+    def reject_undecodable(message: Any, error: Exception) -> None:
+        message.ack = message.reject
+        on_decode_error(message, error)
+
+    def start_or_reject(request: Any) -> None:
+        try:
+            start(request)  # If the pool was full, this is long after `handle` has returned.
+        except consumer.connection_errors:
+            raise
+        except Exception:
+            logger.exception("Rejecting the task %.100r, which could not be started", request.id)
+            request.reject(requeue=False)
+            state.task_ready(request)
+            consumer.controller._quick_release()
+
+    start, consumer.controller._process_task = consumer.controller._process_task, start_or_reject
     consumer.create_task_handler = create_guarded_handler
+    consumer.on_decode_error = reject_undecodable
+
+
+@functools.cache
+def keep_failed_tasks() -> None:
+    """Celery tells no broker that a task has failed for good, and may have acked it long before."""
+    from celery.worker.request import Request
+
+    on_failure = Request.on_failure
+
+    def keep_and_go_on(request: Any, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        error = exc_info.exception
+        error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+        task, keep = request.task, getattr(request.message.channel, "_keep_failed", None)
+        is_final = not isinstance(error, TaskPredicate | Terminated | MemoryError)
+        is_requeued = task.acks_late and (
+            (isinstance(error, WorkerLostError) and task.reject_on_worker_lost)
+            or (isinstance(error, TimeLimitExceeded) and not task.acks_on_failure_or_timeout)
+        )
+        if keep and is_final and not (is_requeued or request._already_revoked):
+            details = saferepr(get_pickled_exception(error), _LONGEST_ERROR), exc_info.traceback
+            keep(request.message, *details, request.request_dict.get("retries", 0) + 1)
+        return on_failure(request, exc_info, *args, **kwargs)
+
+    Request.on_failure = keep_and_go_on
 
 
 def back_off_when_refused(consumer: Any) -> None:

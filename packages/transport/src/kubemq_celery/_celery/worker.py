@@ -1,17 +1,17 @@
 """What a Celery worker needs on top of the Kombu transport."""
 
-import contextlib
 import logging
+import re
 from typing import Any
 
 from celery import bootsteps
 from celery.worker.consumer import Connection
 
 from kubemq_celery_common import Refused
+from kubemq_celery_common.errors import as_connection_error
 from kubemq_celery_common.settings import KEY_PREFIX_WARNING, key_prefix_in
 
-from .._model.routing import QueueSpec
-from .._upkeep.losses import uncover
+from .._consume.node import Node, acquire
 from . import patches
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ def install(app: Any) -> None:
 class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
     label = "KubeMQ"
     requires = (Connection,)
+    _node: Node | None = None
 
     def create(self, consumer: Any) -> None:
         patches.wake_on_call_soon(consumer)
@@ -36,14 +37,27 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, consumer: Any) -> None:
         connection = consumer.connection
-        server = connection.transport._queues
+        transport, server = connection.transport, connection.transport._queues
+        transport._is_worker = True
+        transport._may_run_ahead = consumer.prefetch_multiplier > 1
+        if server.settings.dead_letter_failures:
+            patches.keep_failed_tasks()
         if (
             prefix := key_prefix_in(connection.transport_options)
         ) and not server.settings.namespace:
             logger.error(KEY_PREFIX_WARNING.format(prefix))
-        queues = map(QueueSpec.of, consumer.app.amqp.queues.consume_from.values())
-        with contextlib.suppress(Refused):  # The consumer is about to be refused too, and says so.
-            uncover(server, [queue for queue in queues if not queue.temporary])
+        try:
+            self._node = acquire(server)
+        except Refused as error:
+            raise as_connection_error(error) from error  # A worker outlives that, and tries again.
+        self._node.maintenance.stand_for_lead()
+
+    def stop(self, consumer: Any) -> None:
+        node, self._node = self._node, None
+        if node:
+            node.release()
+
+    shutdown = stop
 
     def info(self, consumer: Any) -> dict[str, Any]:
         """Replace the broker section of ``inspect stats``, where Celery's shows the token."""
@@ -57,7 +71,7 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
             port=settings.port,
             alternates=[url.rpartition("@")[2] for url in connection.alt],
             transport_options={
-                key: "********" if "token" in key.lower() else value
+                key: "********" if re.search("token|proxy", key, re.IGNORECASE) else value
                 for key, value in connection.transport_options.items()
             },
         )

@@ -1,13 +1,16 @@
 """Reaching an app's broker, queues and backend from a command."""
 
 import contextlib
+import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from celery.backends.base import DisabledBackend
 
 from kubemq_celery_common import ConfigurationError, ConnectionFailed
 
+from .._model.channels import CHECKPOINT
 from .._model.routing import QueueSpec
 from .._model.settings import TransportSettings
 from .._store.queues import Queues
@@ -46,8 +49,16 @@ def connect(app: Any, namespace: str | None = None) -> Queues:
 
 def known_queues(app: Any, server: Queues) -> list[str]:
     """Return the app's queues and those that any process has used, less the dead-letter queue."""
-    used = set(server.known()) - {server.settings.dead_letter_queue}
+    used = set(server.known()) - {server.settings.dead_letters}
     return sorted(used.union(queue.name for queue in app_queues(app)))
+
+
+def other_namespaces(server: Queues) -> list[Queues]:
+    """Return a view of each other namespace in which a process has read the registry."""
+    pattern = re.compile(rf"(?:ns\.([a-z0-9_-]+)\.)?{re.escape(CHECKPOINT)}")
+    found = filter(None, map(pattern.fullmatch, server.client.list_channels() or ()))
+    names = sorted({match[1] or "" for match in found} - {server.settings.namespace})
+    return [Queues(replace(server.settings, namespace=name)) for name in names]
 
 
 def app_queues(app: Any) -> list[QueueSpec]:

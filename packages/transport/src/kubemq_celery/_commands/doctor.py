@@ -1,5 +1,6 @@
 """The checks of ``celery kubemq doctor``. None changes what a queue holds."""
 
+import contextlib
 import time
 import warnings
 from collections.abc import Iterator
@@ -15,23 +16,24 @@ from kubemq_celery_common import (
     KubeMQWarning,
     Refused,
 )
-from kubemq_celery_common.census import take_census
 from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
-from kubemq_celery_common.settings import KEY_PREFIX_WARNING, Settings, key_prefix_in
+from kubemq_celery_common.reader import Stranding
+from kubemq_celery_common.settings import KEY_PREFIX_WARNING, key_prefix_in
 
-from .._model.channels import CANARY, lasting, levels, rungs
+from .._model.channels import queue_channel
+from .._model.records import queue_record
 from .._model.routing import QueueSpec
-from .._store.counts import heads, live_leases
+from .._store import counts
 from .._store.queues import Queues
-from .._upkeep.canary import REMEDY, look_at_canary
-from .._upkeep.losses import losses, uncover
-from .connecting import app_queues, connect, has_stored_results, known_queues
+from .._store.readers import LOSS_REMEDY, Visitor, describe_loss, visit
+from .connecting import app_queues, connect, has_stored_results, known_queues, other_namespaces
 
 #: With this many, the server takes about a minute to start.
 _MANY_CHANNELS = 3000
 #: Ping gives the time in whole seconds.
 _SKEW = 2.0
+_PROBE = "kombu.probe.store"
 
 
 class Finding(NamedTuple):
@@ -50,12 +52,14 @@ def examine(app: Any, queues: list[str]) -> list[Finding]:
             server = connect(app)
             findings += _connection(server)
             findings += _settings(app, server)
-            # Losses come first, as any read of a queue wipes out the evidence.
-            own = {queue.name: queue for queue in app_queues(app)}
-            findings += _losses(server, [own.get(e, QueueSpec(e)) for e in queues or own])
             findings += _store(server)
-            findings += _stranding(server, queues or known_queues(app, server))
-            findings += _workers(server)
+            with visit(server) as visitor:
+                names = queues or known_queues(app, server)
+                fleet = counts.reports(visitor.claims.member)
+                findings += _losses(visitor, queues or [each.name for each in app_queues(app)])
+                findings += _stranding(server, names)
+                findings += _workers(server, fleet)
+                findings += _queues(visitor, names, fleet)
         except ConfigurationError as error:
             remedy = "Correct broker_url or broker_transport_options."
             findings.append(Finding("settings", "failed", str(error), remedy))
@@ -102,15 +106,11 @@ def _connection(server: Queues) -> Iterator[Finding]:
     yield Finding("token", "ok", "accepted" if settings.has_token else "none is required")
 
     version = f"version {info.version}" if info.version else "no version given"
-    if client.depths(["kombu.probe"]):
-        yield Finding("server", "ok", f"{version}; it reports depths, as the community server does")
+    if client.list_channels() is not None:
+        yield Finding("server", "ok", f"{version}; it reports how many tasks wait")
     else:
-        yield Finding(
-            "server",
-            "warning",
-            f"{version}; it does not report depths, so it is not the community server",
-            "Workers take one task a call, and a count holds a queue for a second. Add workers.",
-        )
+        detail = f"{version}; it does not report how many tasks wait, so counts are left out"
+        yield Finding("server", "warning", detail, "Allow this client to list channels.")
     yield Finding(
         "limits", "ok", f"delays up to {limits.delay} s, expirations up to {limits.expiration} s"
     )
@@ -138,21 +138,49 @@ def _settings(app: Any, server: Queues) -> Iterator[Finding]:
             "settings",
             "warning",
             "with task_acks_late, a task that kills its worker is redelivered for ever",
-            "Set dead_letter_queue and max_receive_count.",
+            "Set max_receive_count.",
         )
     if app.conf.worker_pool == "eventlet":
         yield Finding("settings", "failed", "gRPC deadlocks under eventlet", "Use gevent.")
 
 
-def _workers(server: Queues) -> Iterator[Finding]:
-    live = live_leases(server)
-    theirs = (each.fields[1] for each in server.registry.all("presence") if each.subject in live)
-    if len(retentions := sorted({server.settings.server_retention, *theirs})) > 1:
-        shown = ", ".join(f"{each:g} s" for each in retentions)
+def _workers(server: Queues, fleet: list[counts.Report]) -> Iterator[Finding]:
+    if not (workers := [each for each in fleet if each.acks]):
+        busy = ", ".join(filter(None, map(_named_if_served, other_namespaces(server))))
+        detail = f"none answers in {_namespace(server)}" + (busy and f", but some do in {busy}")
+        yield Finding("workers", "warning", detail, "Start one, or correct the namespace.")
+    elif len(retentions := {server.settings.server_retention, *(e.retention for e in workers)}) > 1:
+        shown = ", ".join(f"{each:g} s" for each in sorted(retentions))
         detail = f"the workers and this app disagree on server_retention: {shown}"
         yield Finding("workers", "warning", detail, "Give every process the same.")
     else:
-        yield Finding("workers", "ok", f"{len(live)} connected")
+        yield Finding("workers", "ok", f"{len(workers)} connected")
+
+
+def _namespace(server: Queues) -> str:
+    name = server.settings.namespace
+    return f"the namespace {name!r}" if name else "the default namespace"
+
+
+def _named_if_served(server: Queues) -> str:
+    with contextlib.suppress(KubeMQError), visit(server) as visitor:  # It may be closed to us.
+        if any(each.acks for each in counts.reports(visitor.claims.member)):
+            return _namespace(server)
+    return ""
+
+
+def _queues(visitor: Visitor, names: list[str], fleet: list[counts.Report]) -> Iterator[Finding]:
+    unserved = [e for e in counts.count(visitor, names, fleet) if e.waiting and not e.consumers]
+    for row in unserved:
+        detail = f"{row.waiting} task(s) wait on {row.queue!r}, which no worker consumes"
+        remedy = "Start a worker for it, or see `celery kubemq waiting move`."
+        yield Finding("queues", "warning", detail, remedy)
+    if not unserved:
+        yield Finding("queues", "ok", "each that has tasks has a worker")
+    name = visitor.server.settings.dead_letters
+    if letters := counts.size(visitor.server, QueueSpec(name)):
+        remedy = "See `celery kubemq dead-letters list`, and requeue or purge them."
+        yield Finding("dead", "warning", f"{letters} dead letter(s) on {name!r}", remedy)
 
 
 def _backend(app: Any) -> Iterator[Finding]:
@@ -167,60 +195,44 @@ def _backend(app: Any) -> Iterator[Finding]:
         yield Finding("backend", "ok", "it answers" if stored else "none that stores results")
 
 
-def _losses(server: Queues, queues: list[QueueSpec]) -> Iterator[Finding]:
-    uncover(server, queues)
-    if (census := take_census(server.client)) is None:
-        return
-    names = {*server.known(), *(queue.name for queue in queues)}
-    channels = [channel for name in names for channel in lasting(name) + rungs(name)]
-    for loss in losses(census, channels, server.registry):
-        detail = f"the server deleted {loss.messages} unread message(s) of {loss.channel!r}"
-        yield Finding("store", "warning", detail, loss.remedy)
+def _losses(visitor: Visitor, queues: list[str]) -> Iterator[Finding]:
+    """Any reader finds a loss and puts it on record, so look only where nobody else does."""
+    visitor.server.registry.put(*map(queue_record, queues))
+    for queue in (each for each in queues if not visitor.claims.holder(queue_channel(each))):
+        with contextlib.suppress(Stranding), visitor.levels(QueueSpec(queue)) as readers:
+            for reader in readers:
+                reader.peek(1)
+    in_order = sorted(visitor.server.registry.all("loss").items(), key=lambda item: item[1])
+    for loss in {each.subject: each for each, _ in in_order}.values():
+        yield Finding("store", "warning", f"the server deleted {describe_loss(loss)}", LOSS_REMEDY)
 
 
 def _store(server: Queues) -> Iterator[Finding]:
     client = server.client
-    # A worker needs new channels to start. One probe an hour keeps a health check from adding many.
-    probe = Message(f"kombu.probe.{time.time() // 3600:.0f}", b"probe")
-    client.send(probe)
-    client.take(probe.channel)
+    client.send(Message(_PROBE, b"probe"))
+    client.take(_PROBE)
     server.registry.catch_up()
-    yield Finding("store", "ok", "it makes new channels, and the registry can be read")
-    if (census := take_census(client) or client.list_channels()) is not None:
-        detail = f"the server has {len(census)}, and needs {3 * len(census)} open files for them"
-        remedy = "At its limit it accepts no connection. Raise that, or set result_layout='shared'."
-        if len(census) >= _MANY_CHANNELS:
+    yield Finding("store", "ok", "it stores a message, and the registry can be read")
+    if (channels := client.list_channels()) is not None:
+        detail = f"the server has {len(channels)}, which need {3 * len(channels)} open files"
+        remedy = "At its limit it accepts no connection. Raise that, or use fewer channels."
+        if len(channels) >= _MANY_CHANNELS:
             yield Finding("channels", "warning", detail, remedy)
         else:
             yield Finding("channels", "ok", detail)
-    if client.depths([CANARY]):
-        yield _retention(server)
-
-
-def _retention(server: Queues) -> Finding:
-    retention, canary = server.settings.server_retention, look_at_canary(server)
-    if canary.gone_early:
-        detail = f"the server deleted an idle channel within {canary.age:.0f} s, not {retention:g}"
-        return Finding("retention", "warning", detail, REMEDY)
-    if canary.age <= Settings.server_retention < retention:
-        detail = "server_retention is over a day, but no idle channel has yet been seen to last one"
-        return Finding("retention", "warning", detail, REMEDY)
-    detail = f"STORE_MAX_PURGE_INACTIVE has spared an idle channel for {canary.age:.0f} s so far"
-    return Finding("retention", "ok", detail)
 
 
 def _stranding(server: Queues, queues: list[str]) -> Iterator[Finding]:
-    found = heads(server.client, [channel for queue in queues for channel in levels(queue)])
-    stranded = {name: head.stranded for name, head in found.items() if head.stranded}
-    for name, count in stranded.items():
-        # Not a failure: restarting a worker, as a failed probe would, frees nothing.
-        yield Finding(
-            "stranded",
-            "warning",
-            f"{count} message(s) on {name!r} are counted but not delivered",
-            "Stop any other client that holds messages of this queue. If there is none, the "
-            "server restored a dead consumer after a crash: run `celery kubemq repair --store DIR` "
-            "where the server's store can be read.",
-        )
-    if not stranded:
+    # Not a failure: restarting a worker, as a failed probe would, frees nothing.
+    remedy = (
+        "Workers work around it. To end it, stop any other client that holds messages of this "
+        "queue. If there is none, the server restored a dead reader after a crash: run "
+        "`celery kubemq repair --store DIR` where the server's store can be read."
+    )
+    stranded = counts.stranded(server, queues)
+    forwarded = {e.fields[1] for e in server.registry.all("retired") if e.lasting} & set(queues)
+    for name in sorted(forwarded | stranded.keys()):
+        detail = f"another reader is on {name!r}, and hides {stranded[name]} message(s) or more"
+        yield Finding("stranded", "warning", detail, remedy)
+    if not (stranded or forwarded):
         yield Finding("stranded", "ok", f"none on {len(queues)} queue(s)")

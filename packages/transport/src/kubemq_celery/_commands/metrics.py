@@ -10,26 +10,22 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from kubemq_celery_common import ConnectionFailed, KubeMQError
-from kubemq_celery_common.census import take_census
-from kubemq_celery_common.messages import Depth
 
-from .._model import envelope as env
-from .._model.channels import levels, queue_channel
-from .._store.counts import count, heads, live_leases
-from .._store.queues import Queues
+from .._model.channels import queue_channel
+from .._store import counts
+from .._store.readers import Visitor, current_channel, visit
 from .connecting import connect, known_queues
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_PEEK = 1024
 
 _OF_EACH_QUEUE = {
     "tasks_waiting": "Tasks that a worker could take now, on all priority levels",
     "tasks_held": "Tasks that workers have taken and not yet settled",
     "tasks_scheduled": "Tasks that wait for their ETA",
     "tasks_dead": "Dead letters that came from the queue",
-    "tasks_stranded": "Waiting tasks that the server does not deliver",
+    "consumers": "Processes that consume the queue",
     "oldest_task_age_seconds": "How long the oldest waiting task has waited",
+    "tasks_stranded": "Waiting tasks that the server does not deliver",
 }
 
 
@@ -46,57 +42,41 @@ class _Metrics(Collector):
 
     def __init__(self, app: Any, queues: list[str]) -> None:
         self._app, self._queues = app, queues
-        self._letters: tuple[Depth | None, Counter[str | None]] = (None, Counter())
+        self._letters: tuple[object, Counter[str | None]] = (None, Counter())
 
     def collect(self) -> list[GaugeMetricFamily]:
         try:
-            gauges = list(self._measure(connect(self._app)))
+            with visit(connect(self._app)) as visitor:
+                gauges = list(self._measure(visitor))
         except KubeMQError as error:
             logger.warning("Could not ask KubeMQ for metrics: %s", error)
             gauges = []
         return [_gauge("up", "Whether the server answered", bool(gauges)), *gauges]
 
-    def _measure(self, server: Queues) -> Iterator[GaugeMetricFamily]:
-        client, queues = server.client, self._queues or known_queues(self._app, server)
-        dead = self._count_letters(server)
-        rows = count(server, queues, dead)
-        found = heads(client, [name for queue in queues for name in levels(queue)])
+    def _measure(self, visitor: Visitor) -> Iterator[GaugeMetricFamily]:
+        server, fleet = visitor.server, counts.reports(visitor.claims.member)
+        queues, dead = self._queues or known_queues(self._app, server), self._count_letters(visitor)
+        stranded = counts.stranded(server, queues)
         gauges = [_gauge(*each, labels=["queue"]) for each in _OF_EACH_QUEUE.items()]
-        now = client.now()
-        for queue, *counts in rows:
-            own = [found[name] for name in levels(queue) if name in found]
-            ages = [now - env.waiting_since(head.oldest) for head in own if head.oldest]
-            # With no depths from the server, there is no telling.
-            seen = (
-                [sum(head.stranded for head in own), max([0, *ages])]
-                if own or not counts[0]
-                else []
-            )
+        for row in counts.count(visitor, queues, fleet, dead):
+            age = 0 if row.waiting == 0 else row.oldest_seconds
             # Text that Python can hold is not always UTF-8.
-            label = queue.encode(errors="backslashreplace").decode()
-            for gauge, value in zip(gauges, counts + seen, strict=False):
+            label = row.queue.encode(errors="backslashreplace").decode()
+            for gauge, value in zip(gauges, [*row[1:-1], age, stranded[row.queue]], strict=True):
                 if value is not None:
                     gauge.add_metric([label], value)
         yield from gauges
-        if dead is not None:
-            yield _gauge("dead_letters", "All that the dead-letter queue has", dead.total())
-        yield _gauge("workers", "Workers that are connected", len(live_leases(server)))
-        if (census := take_census(client) or client.list_channels()) is not None:
-            yield _gauge("server_channels", "Queue channels of all namespaces", len(census))
+        yield _gauge("dead_letters", "All that the dead-letter queue has", dead.total())
+        yield _gauge("workers", "Workers that answer", sum(each.acks for each in fleet))
+        if (channels := server.client.list_channels()) is not None:
+            yield _gauge("server_channels", "Queue channels of all namespaces", len(channels))
 
-    def _count_letters(self, server: Queues) -> Counter[str | None] | None:
-        """Tell where the oldest came from. To read further would rewrite them at each scrape."""
-        if not (name := server.settings.dead_letter_queue):
-            return None
-        channel = queue_channel(name)
-        if (depth := server.client.depths([channel]).get(channel)) is None:
-            return None
-        if depth != self._letters[0]:
-            most = min(depth.waiting, _LONGEST_PEEK)
-            letters = server.client.peek(channel, most) if most else []
-            origins = Counter(each.tags.get(env.DEAD_FROM) for each in letters)
-            origins[None] += depth.waiting - len(letters)
-            self._letters = depth, origins
+    def _count_letters(self, visitor: Visitor) -> Counter[str | None]:
+        """Look at them only when the server's count has changed."""
+        server = visitor.server
+        channel = current_channel(server.registry, queue_channel(server.settings.dead_letters))
+        if (depth := server.client.depths([channel])) != self._letters[0] or not depth:
+            self._letters = depth, counts.origins(visitor)
         return self._letters[1]
 
 

@@ -4,6 +4,7 @@ Each is removed only after its copy is published, so an interruption can repeat 
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from celery.contrib.migrate import republish
@@ -13,13 +14,11 @@ from kombu.transport import virtual
 from kubemq_celery_common import ConfigurationError
 
 from .._model import envelope as env
-from .._model.channels import rungs
-from .._model.routing import QueueSpec
 from .._model.settings import TransportSettings
-from .._store.pager import Page
-from .._store.queues import Queues
-from .._store.walk import walk
+from .._store.readers import Visitor
 from .connecting import options_in
+from .selection import Selection, Selector, Shelf
+from .summary import Task
 
 #: An interruption repeats at most one page.
 _PAGE = 32
@@ -32,8 +31,9 @@ class Moved(NamedTuple):
 
 
 def move(
-    app: Any, source: Queues, queues: list[str], url: str | None, namespace: str | None
+    app: Any, visitor: Visitor, queues: list[str], url: str | None, namespace: str | None
 ) -> Iterator[Moved]:
+    source = visitor.server
     with app.connection_for_write(url) as target:
         if target.transport.driver_type == "kubemq":
             target.transport_options = options_in(app, namespace)
@@ -49,31 +49,32 @@ def move(
         producer = Producer(target.ensure_connection(max_retries=0).default_channel)
         for queue in queues:
             producer.maybe_declare(app.amqp.queues.get(queue) or app.amqp.queues.new_missing(queue))
-            yield _move_queue(source, queue, producer)
+            yield _move_queue(app, visitor, queue, producer)
 
 
-def _move_queue(source: Queues, queue: str, producer: Producer) -> Moved:
-    decoder = Connection("memory://").channel()
+def _move_queue(app: Any, visitor: Visitor, queue: str, producer: Producer) -> Moved:
+    decoder, unreadable = Connection("memory://").channel(), 0
 
-    def send(page: Page) -> int:
-        sent = 0
-        for message in page.messages:
-            if envelope := env.load(message.body):
+    def send(tasks: list[Task]) -> list[Task]:
+        nonlocal unreadable
+        for task in tasks:
+            if envelope := task.envelope:
                 properties = envelope["properties"]
                 properties.setdefault("delivery_tag", "")
                 if properties.get("expiration") is not None:  # Stored in ms, but published in s.
                     properties["expiration"] = env.time_to_live(envelope, {})
+                if task.fields and "task" not in envelope["headers"]:
+                    envelope["headers"][env.TASK_HEADER] = env.task_header(task.fields)
                 republish(producer, virtual.Message(envelope, decoder), "", queue)
-                sent += 1
-            elif message.metadata != env.FILLER:
-                source.set_aside(queue, message)
-            page.ack([message])
-        return sent
+            else:
+                visitor.server.set_aside(queue, task.message)
+                unreadable += 1
+        return tasks
 
-    def empty(channels: dict[str, int | None]) -> int:
-        return sum(sum(walk(source.client, *each, send, _PAGE)) for each in channels.items())
+    def empty(shelf: Shelf) -> int:
+        before = unreadable
+        with closing(Selection(app, visitor, shelf, Selector(queues=[queue]))) as selection:
+            return selection.change(send, page=_PAGE) - unreadable + before
 
-    # From the top, and the queue last: a worker may be moving tasks the same way.
-    used = source.delay_channels(queue)
-    scheduled = sum(empty(source.survey([each])) for each in reversed(rungs(queue)) if used)
-    return Moved(queue, empty(source.ready_channels(QueueSpec(queue))), scheduled)
+    scheduled = empty("scheduled")  # First, as a worker may be moving them to the queue.
+    return Moved(queue, empty("waiting"), scheduled)

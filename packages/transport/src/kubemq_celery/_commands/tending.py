@@ -1,38 +1,35 @@
-"""``celery kubemq upkeep``: a worker's housekeeping, with no worker."""
+"""``celery kubemq upkeep``: a worker's maintenance, with no worker."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
+from .._maintenance.service import Maintenance
 from .._model.records import queue_record
-from .._store.queues import Queues
-from .._upkeep.losses import uncover
-from .._upkeep.service import Upkeep
+from .._store.readers import Visitor
 from .connecting import app_queues
-from .watching import watch
+from .output import warn
 
 
-def tend_once(app: Any, server: Queues) -> None:
-    _prepare(app, server).run_once()
+def tend_once(app: Any, visitor: Visitor) -> None:
+    with _maintenance(app, visitor) as maintenance:
+        maintenance.run_once()
 
 
-def tend(app: Any, warn: Callable[[str], None]) -> NoReturn:
-    @contextlib.contextmanager
-    def tending(server: Queues, fail: Callable[[Exception], None]) -> Iterator[None]:
-        upkeep = _prepare(app, server)
-        upkeep.start(fail)
-        try:
-            warn(f"Looking after {server.settings.masked_url()}.")
-            yield
-        finally:
-            upkeep.stop()
-
-    watch(app, tending, warn)
+@contextlib.contextmanager
+def tending(app: Any, visitor: Visitor) -> Iterator[None]:
+    with _maintenance(app, visitor) as maintenance:
+        maintenance.stand_for_lead()
+        maintenance.start()
+        warn(f"Looking after {visitor.server.settings.masked_url()}.")
+        yield
 
 
-def _prepare(app: Any, server: Queues) -> Upkeep:
-    queues = app_queues(app)
-    for queue in queues:
-        server.registry.put(queue_record(queue.name))
-    uncover(server, queues)
-    return Upkeep(server)
+@contextlib.contextmanager
+def _maintenance(app: Any, visitor: Visitor) -> Iterator[Maintenance]:
+    visitor.server.registry.put(*(queue_record(each.name) for each in app_queues(app)))
+    maintenance = Maintenance(visitor.server, visitor.claims)
+    try:
+        yield maintenance
+    finally:
+        maintenance.stop()

@@ -1,38 +1,35 @@
-"""Doing something anew after each start of the server, for as long as a command runs."""
+"""Doing something anew after each lost connection, for as long as a command runs."""
 
-import queue
+import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from kubemq_celery_common import AuthenticationFailed, ConnectionFailed
+from kubemq_celery_common.timings import timings
 
-from .._store.queues import Queues
+from .._store.readers import Visitor, visit
 from .connecting import connect
-
-_PING_EVERY = 0.5
-
-#: It lasts while the server stays up, and is given a call with which any thread can end it.
-Job = Callable[[Queues, Callable[[Exception], None]], AbstractContextManager[object]]
+from .output import warn
 
 
-def watch(app: Any, job: Job, warn: Callable[[str], None]) -> NoReturn:
+def watch(app: Any, job: Callable[[Visitor], AbstractContextManager[object]]) -> NoReturn:
+    """The job's block lasts for as long as the connection does."""
     was_up = True
     while True:
-        failures: queue.Queue[Exception] = queue.Queue()
         try:
-            server = connect(app)
-            start = server.client.ping()
-            with job(server, failures.put):
-                was_up = True
-                while server.client.ping() == start:
-                    with suppress(queue.Empty):
-                        raise failures.get(timeout=_PING_EVERY)
+            with visit(connect(app)) as visitor, job(visitor):
+                was_up, member, beat = True, visitor.claims.member, threading.Event()
+                member.on_beat.append(beat.set)
+                while not member.error:
+                    beat.wait()
+                    beat.clear()
+                raise member.error
         except AuthenticationFailed:
             raise
         except ConnectionFailed as error:
             if was_up:
                 warn(f"Waiting for the server. {error}")
             was_up = False
-            time.sleep(_PING_EVERY)
+            time.sleep(timings.beat)

@@ -2,8 +2,8 @@
 
 import functools
 import logging
+import weakref
 from collections import deque
-from collections.abc import Callable
 
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.errors import warn_once
@@ -15,6 +15,7 @@ from .._model import envelope as env
 from .._model.records import binding_record
 from .._model.routing import Binding, is_mailbox, matches
 from .._store.queues import Queues
+from .doorbell import Doorbell
 
 logger = logging.getLogger(__name__)
 
@@ -22,13 +23,38 @@ logger = logging.getLogger(__name__)
 _CAPACITY = 100_000
 
 
-class Listener:
-    """Subscription threads append to `inbox`; all else belongs to the connection's thread."""
+class Inbox(deque[env.Envelope]):
+    """A queue in this process's memory. Any thread may put to it, or take from it."""
 
-    def __init__(self, queue: str, queues: Queues, wake: Callable[[], None]) -> None:
-        self._queue, self._queues, self._wake = queue, queues, wake
+    def __init__(self, name: str) -> None:
+        super().__init__(maxlen=_CAPACITY)
+        self._name = name
+        #: Those of the connections that read it.
+        self.doorbells: weakref.WeakSet[Doorbell] = weakref.WeakSet()
+
+    def put(self, envelope: env.Envelope) -> None:
+        if len(self) == _CAPACITY:
+            warn_once(f"Queue {self._name!r} is not being read, and drops its oldest messages.")
+        self.append(envelope)
+        self.ring()
+
+    def take(self) -> env.Envelope | None:
+        try:
+            return self.popleft()
+        except IndexError:
+            return None
+
+    def ring(self) -> None:
+        for doorbell in list(self.doorbells):
+            doorbell.ring()
+
+
+class Listener:
+    """Subscription threads put to `inbox`; all else belongs to the connection's thread."""
+
+    def __init__(self, queue: str, queues: Queues, inbox: Inbox) -> None:
+        self._queue, self._queues, self.inbox = queue, queues, inbox
         self._subscriptions: dict[Binding, Subscription] = {}
-        self.inbox: deque[env.Envelope] = deque(maxlen=_CAPACITY)
 
     @property
     def error(self) -> KubeMQError | None:
@@ -39,11 +65,12 @@ class Listener:
             return
         self.unbind(binding)
         mailbox = is_mailbox(binding.exchange)
-        channel_of = channels.mailbox_channel if mailbox else channels.event_channel
         self._subscriptions[binding] = self._queues.client.subscribe(
-            channel_of(binding.exchange, binding.pattern),
+            channels.mailbox_channel(binding.exchange)
+            if mailbox
+            else channels.event_channel(binding.exchange, binding.pattern),
             functools.partial(self._receive, binding),
-            lambda error: self._wake(),
+            lambda error: self.inbox.ring(),
             # Consumers of one topic queue share its messages. A broadcast reaches them all.
             group=channels.queue_channel(self._queue) if binding.type == "topic" else "",
         )
@@ -61,6 +88,8 @@ class Listener:
             self.unbind(binding)
 
     def _receive(self, binding: Binding, event: Message) -> None:
+        if event.tags.get(env.TO, binding.pattern) != binding.pattern:
+            return  # It is a reply to another process.
         if (envelope := env.load(event.body)) is None:
             logger.warning("Ignoring a foreign event on %r: %r", event.channel, event.body[:200])
             return
@@ -69,7 +98,4 @@ class Listener:
         for other in list(self._subscriptions):
             if other.exchange == binding.exchange and other < binding and matches(other, key):
                 return
-        if len(self.inbox) == _CAPACITY:
-            warn_once(f"Queue {self._queue!r} is not being read, and drops its oldest messages.")
-        self.inbox.append(envelope)
-        self._wake()
+        self.inbox.put(envelope)

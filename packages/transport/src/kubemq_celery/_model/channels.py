@@ -7,9 +7,9 @@ from kubemq_celery_common.names import channel_name, sanitize_queue_name
 
 REGISTRY = "kombu.registry"
 CHECKPOINT = "kombu.registry.checkpoint"
-CANARY = "kombu.probe.idle"
-#: The names of two turns: to watch every ladder for a while, and to read a page of any rung.
-ALL_LADDERS, ALL_RUNGS = "kombu.delay", "kombu.rungs"
+#: The event channel on which maintenance tells producers that it is running.
+BULLETIN = "kombu.bulletin"
+DEAD_LETTERS = "kombu.dead-letters"
 
 #: Priority levels run from 0, which is the queue's own channel, to this.
 TOP_LEVEL = 10
@@ -46,34 +46,49 @@ def rungs(queue: str) -> tuple[str, ...]:
     return tuple(delay_channel(queue, rung) for rung in range(LAST_RUNG, RUNGS))
 
 
-@functools.lru_cache(maxsize=4096)
-def lasting(queue: str) -> tuple[str, ...]:
-    """Return the channels of a queue on which a message may stay for any length of time."""
-    return (*levels(queue), unreadable_channel(queue))
+def front_channel(queue: str) -> str:
+    """Return the channel that is read first, on a queue with no priorities."""
+    return queue_channel(queue, 1)
 
 
-def is_rung(channel: str) -> bool:
-    return channel.startswith("kombu.delay.")
+def stand_in_channel(channel: str, number: int) -> str:
+    return channel_name(f"kombu.forward.{channel}.{number}")
 
 
-def journal_channel(queue: str, lease: str) -> str:
+def seat_channel(seat: int) -> str:
+    """Return the event channel on which the process in a seat is reached."""
+    return f"kombu.seat.{seat}"
+
+
+def journal_channel(seat: int) -> str:
+    return f"kombu.journal.{seat}"
+
+
+def replies_channel(seat: int) -> str:
+    return f"kombu.replies.{seat}"
+
+
+def is_replies_channel(channel: str) -> bool:
+    return channel.startswith("kombu.replies.")
+
+
+def earlier_journal_channel(queue: str, lease: str) -> str:
     return _own("journal", queue, lease)
 
 
-def unreadable_channel(queue: str) -> str:
+def earlier_unreadable_channel(queue: str) -> str:
     return _own("aside", queue, "unreadable")
 
 
-def lock_channel(lease: str) -> str:
-    return f"kombu.lease.{lease}"
+def mailbox_channel(exchange: str) -> str:
+    """All replies share one channel, as the server keeps metrics for every name for good."""
+    return sanitize_queue_name(exchange)
 
 
-def turn_channel(channel: str, server_started: int) -> str:
-    return channel_name(f"kombu.turn.{channel}.{server_started}")
-
-
-def mailbox_channel(exchange: str, routing_key: str) -> str:
-    return sanitize_queue_name(f"{exchange}.{routing_key}")
+def seat_of(address: str) -> int:
+    """An address is ``SEAT.PROCESS.CONNECTION``."""
+    seat = address.partition(".")[0]
+    return int(seat) if seat.isdecimal() and len(seat) < 10 else 0
 
 
 def event_channel(exchange: str, pattern: str) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 
 from kombu import compression, serialization
 from kombu.utils import json
+from kombu.utils.encoding import str_to_bytes
 
+from kubemq_celery_common.copies import COPY_TAG
 from kubemq_celery_common.messages import Message
 
 from .channels import TOP_LEVEL, queue_channel
@@ -31,10 +33,17 @@ DEAD_FROM = "kombu-dead-from"
 DEAD_REASON = "kombu-dead-reason"
 DEAD_AT = "kombu-dead-at"
 
-#: The metadata of an empty message that readers discard. A 0.1 worker ends its Gets with it.
-FILLER = "kombu-filler/1"
+#: On a journal's copy: the name by which its notes know it.
+ENTRY = "kombu-entry"
+#: The key of the reply queue or mailbox that a message on a shared channel is for.
+TO = "kombu-to"
+#: A header that repeats what Celery's first protocol has only in the body.
+TASK_HEADER = "kombu-task"
+#: A header on a retry: the error that led to it.
+LAST_ERROR = "kombu-last-error"
 
-_SAFE_CONTENT = ("application/json", "application/x-msgpack", "application/x-yaml")
+#: A large message is sent with a spare tag, so that its copies fit any limit that it fits.
+_SPARE, _LARGE = "kombu-spare", 32 * 2**10
 
 _ENCODER = json.JSONEncoder()
 
@@ -63,18 +72,24 @@ def load(body: bytes) -> Envelope | None:
     return envelope
 
 
-def task_of(envelope: Envelope, *, own: bool = False) -> Mapping[str, Any]:
+def task_of(envelope: Envelope, accept: Collection[object] = ()) -> Mapping[str, Any]:
     """Return a task's name, ID, ETA and expiry, or nothing for any other message.
 
-    Celery's first protocol has them in the body. A pickle is opened only if it is our `own`.
+    Celery's first protocol has them in the body. That is opened only if it is JSON, like the
+    envelope, or of a type that the app is known to `accept`.
     """
     headers: dict[str, Any] = envelope["headers"]
     if "task" in headers:
         return headers
     if not envelope["properties"].get("correlation_id"):
         return {}
-    fields = payload(envelope, [envelope.get("content-type")] if own else _SAFE_CONTENT)
+    fields = payload(envelope, [*accept, "application/json"]) or headers.get(TASK_HEADER)
     return fields if isinstance(fields, dict) and {"task", "id"} <= fields.keys() else {}
+
+
+def task_header(task: Mapping[str, Any]) -> dict[str, str | None]:
+    keys = ("task", "id", "eta", "expires")
+    return {key: None if task.get(key) is None else str(task[key]) for key in keys}
 
 
 def payload(envelope: Envelope, accept: Collection[object]) -> Any:
@@ -89,6 +104,23 @@ def payload(envelope: Envelope, accept: Collection[object]) -> Any:
         return serialization.loads(body, kind, encoding, accept)
     except Exception:  # noqa: BLE001 - any codec may be named; its consumer will report it
         return None
+
+
+def change_task(envelope: Envelope, accept: Collection[object], **fields: Any) -> bool:
+    """Set a task's ETA or retries. Return False if they are in a body that may not be opened."""
+    headers = envelope["headers"]
+    if "task" in headers:
+        headers.update(fields)
+        return True
+    if not isinstance(task := payload(envelope, accept), dict):
+        return False
+    serializer = serialization.registry.type_to_name[envelope["content-type"]]
+    body = serialization.dumps(task | fields, serializer)[2]
+    envelope["body"] = base64.b64encode(str_to_bytes(body)).decode()
+    envelope["properties"]["body_encoding"] = "base64"
+    headers.pop("compression", None)
+    headers[TASK_HEADER] = task_header(task | fields)
+    return True
 
 
 def is_transient(envelope: Envelope) -> bool:
@@ -138,7 +170,7 @@ def number(message: Message, tag: str, default: float = 0.0) -> float:
 def waiting_since(message: Message) -> float:
     """Return when a message was sent or fell due. Its stamp only tells when it last moved."""
     since = max(number(message, SENT, message.timestamp), number(message, DUE))
-    return min(since, message.timestamp)
+    return min(since, message.timestamp or since)
 
 
 def ready_channel(queue: str, message: Message) -> str:
@@ -146,9 +178,18 @@ def ready_channel(queue: str, message: Message) -> str:
     return queue_channel(queue, min(max(int(number(message, LEVEL)), 0), TOP_LEVEL))
 
 
+def with_room(message: Message) -> Message:
+    if len(message.body) > _LARGE:
+        message.tags[_SPARE] = " " * 1024
+    return message
+
+
 def copy(message: Message) -> Message:
-    """Return a message to send again. It gets a new ID, as journals tell deliveries by ID."""
-    return Message(message.channel, message.body, dict(message.tags), message.metadata)
+    """Return a message to send again, as a new one that has waited for as long."""
+    tags = {k: value for k, value in message.tags.items() if k not in (COPY_TAG, ENTRY, _SPARE)}
+    if message.timestamp and SENT not in tags:
+        tags[SENT] = f"{message.timestamp:.3f}"
+    return Message(message.channel, message.body, tags, message.metadata)
 
 
 def redelivery(message: Message, *, failed: bool) -> Message:
@@ -157,22 +198,31 @@ def redelivery(message: Message, *, failed: bool) -> Message:
     return again
 
 
-def dead_letter(message: Message, channel: str, queue: str, reason: str) -> Message:
+def dead_letter(
+    message: Message, channel: str, queue: str, reason: str, until: float, **details: object
+) -> Message:
     """Mark a message with where it came from and why, in tags and in RabbitMQ's headers."""
-    now = time.time()
-    tags = {k: value for k, value in message.tags.items() if k not in (EXPIRES, FAILURES, SENT)}
+    now, tags = time.time(), copy(message).tags
+    for tag in (EXPIRES, FAILURES, SENT):
+        tags.pop(tag, None)
     tags.update({DEAD_FROM: queue, DEAD_REASON: reason, DEAD_AT: f"{now:.3f}"})
+    if until < math.inf:
+        tags[EXPIRES] = f"{until:.3f}"
     body = message.body
     if envelope := load(body):
-        death = {"queue": queue, "reason": reason, "time": int(now), "count": 1}
+        death = {"queue": queue, "reason": reason, "time": int(now), "count": 1, **details}
         envelope["headers"]["x-death"] = [death]
         body = dump(envelope)
     return Message(channel, body, tags, message.metadata)
 
 
+def is_lapsed_letter(message: Message, now: float) -> bool:
+    return DEAD_REASON in message.tags and now > number(message, EXPIRES, math.inf)
+
+
 def revived(letter: Message) -> Message:
     """Return a dead letter as a message for its first queue. Its ``x-death`` header stays."""
     message = copy(letter)
-    for tag in (DEAD_FROM, DEAD_REASON, DEAD_AT):
+    for tag in (DEAD_FROM, DEAD_REASON, DEAD_AT, EXPIRES, SENT):
         message.tags.pop(tag, None)
     return message

@@ -1,33 +1,60 @@
 """The entries of a journal, and what its owner knows of them.
 
 A journal holds messages and notes, which name the messages that have been settled. What its owner
-still owes is the messages less the notes. A note is dropped only after the messages that it names.
+still owes is the messages less the notes. A note comes after the messages that it names.
 """
 
+import itertools
 import json
-import secrets
 import zlib
-from collections import Counter
+from collections import OrderedDict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from typing import Literal
 
+from kubemq_celery_common.copies import COPY_TAG, key_of, moved
+from kubemq_celery_common.formats import Format
 from kubemq_celery_common.messages import Message
 
-_NOTE = "kombu-settled/1"
+from . import envelope as env
+
+_NOTE = Format("kombu-settled", 1)
+#: How many strays are remembered, in case their share was only late.
+_STRAYS = 4096
 
 
-def identity(message: Message) -> str:
-    # Other producers need not make their IDs unique.
-    return f"{message.id}/{zlib.crc32(message.body):x}"
+def entry(message: Message, queue: str, channel: str, reader: str, page: int) -> Message:
+    """Return the journal's copy of a message that a queue's reader has peeked at."""
+    copy = env.copy(message)
+    copy.channel = channel
+    copy.tags[env.QUEUE], copy.tags[env.ENTRY] = queue, f"{page}:{reader}/{key_of(message)}"
+    return copy
 
 
-def note(channel: str, settled: Iterable[str] = ()) -> Message:
-    body = json.dumps(list(settled)).encode()
-    return Message(channel, body, metadata=_NOTE, id=secrets.token_hex(8))
+def identity(entry: Message) -> str:
+    """Return the name by which notes know an entry. Earlier releases went by its ID."""
+    return entry.tags.get(env.ENTRY) or f"{entry.id}/{zlib.crc32(entry.body):x}"
+
+
+def rewritten(entry: Message) -> Message:
+    """Return the copy with which to move an entry to its journal's tail."""
+    copy = moved(entry, entry.channel)
+    copy.tags[env.ENTRY] = identity(entry)
+    return copy
+
+
+def returned(entry: Message, copy: Message) -> Message:
+    """Mark an entry's way back, so that it is dropped if its original never left the queue."""
+    if origin := entry.tags.get(env.ENTRY, "").partition(":")[2]:
+        copy.tags[COPY_TAG] = origin
+    return copy
+
+
+def note(channel: str, settled: Iterable[str]) -> Message:
+    return Message(channel, json.dumps(list(settled)).encode(), metadata=_NOTE.label)
 
 
 def is_note(entry: Message) -> bool:
-    return entry.metadata == _NOTE
+    return bool(_NOTE.version_of(entry))
 
 
 def noted(entries: Iterable[Message]) -> set[str]:
@@ -41,64 +68,55 @@ def noted(entries: Iterable[Message]) -> set[str]:
     return settled
 
 
-@dataclass
 class Account:
-    """An owner's knowledge of one journal. Messages are named by their `identity`.
+    """An owner's knowledge of its journal. Messages are named by their `identity`.
 
-    A message on the channel that is neither `owed` nor `settled` is a stray, which no consumer
-    has, and must go back to its queue.
+    A message on the channel that is neither held nor spent is a stray, which no consumer has, and
+    which must go back to its queue.
     """
 
-    swept_at: float
-    owed: Counter[str] = field(default_factory=Counter)
-    settled: set[str] = field(default_factory=set)
-    #: The part of `settled` that no note names yet.
-    unnoted: set[str] = field(default_factory=set)
-    #: Strays that are known to be there.
-    strays: set[str] = field(default_factory=set)
-    #: The channel has at least this many entries.
-    length: int = 0
-    settled_bytes: int = 0
-    #: The size of the largest message since the journal was last clear.
-    largest: int = 0
-    #: Whether a sweep must look for strays.
-    unswept: bool = False
-    #: Whether a move was ever left unconfirmed, so that a stray could still turn up.
-    in_doubt: bool = False
+    def __init__(self) -> None:
+        #: The size of each message that is on the channel, in about the channel's order.
+        self.sizes: dict[str, int] = {}
+        #: Those of them that are not settled. The rest are spent.
+        self.held: set[str] = set()
+        #: The spent ones that no note names yet.
+        self.unnoted: set[str] = set()
+        self._strays: OrderedDict[str, None] = OrderedDict()
 
-    def owe(self, key: str, size: int) -> None:
-        self.largest = size if self.is_clear else max(self.largest, size)
-        self.owed[key] += 1
+    def hold(self, key: str, size: int) -> bool:
+        """Enter a message that has been announced. Return False if it is on its way back."""
+        if key in self._strays:
+            return False
+        self.sizes[key] = size
+        self.held.add(key)
+        return True
 
-    def settle(self, key: str, size: int) -> None:
-        self.settled_bytes += size
-        if self._discharge(key):
-            self.settled.add(key)
-            self.unnoted.add(key)
+    def settle(self, key: str) -> None:
+        self.sizes.setdefault(key, 0)
+        self.held.discard(key)
+        self.unnoted.add(key)
 
-    def disown(self, key: str, *, arrived: bool) -> None:
-        """Make a message a stray. Unless it `arrived`, it may still be on its queue instead."""
-        self._discharge(key)
-        self.settled.discard(key)
-        self.unswept = True
-        if arrived:
-            self.strays.add(key)
-        else:
-            self.in_doubt = True
+    def forget(self, keys: Iterable[str]) -> None:
+        """These have left the channel. If any has not, it is a stray from now on."""
+        for key in keys:
+            self.sizes.pop(key, None)
+            self.held.discard(key)
 
-    def forget(self, keys: set[str]) -> None:
-        """A sweep has taken these off the channel."""
-        self.settled -= keys
-        self.unnoted -= keys
-        self.strays -= keys
+    def judge(self, key: str) -> Literal["held", "spent", "stray"]:
+        if key in self.sizes:
+            return "held" if key in self.held else "spent"
+        self._strays[key] = None
+        if len(self._strays) > _STRAYS:
+            self._strays.popitem(last=False)
+        return "stray"
 
-    @property
-    def is_clear(self) -> bool:
-        """Whether the channel is known to have no message left."""
-        return not (self.owed or self.settled or self.strays or self.in_doubt)
+    def spent_in_front(self) -> int:
+        """Count the spent messages that are ahead of every held one."""
+        return sum(1 for _ in itertools.takewhile(lambda key: key not in self.held, self.sizes))
 
-    def _discharge(self, key: str) -> bool:
-        self.owed[key] -= 1
-        if self.owed[key] <= 0:
-            del self.owed[key]
-        return key not in self.owed
+    def outweighs_held(self, count: int) -> bool:
+        """Whether that many messages are spent, with more bytes than all that is held."""
+        return len(self.sizes) - len(self.held) >= count and (
+            sum(self.sizes.values()) >= 2 * sum(self.sizes[key] for key in self.held)
+        )

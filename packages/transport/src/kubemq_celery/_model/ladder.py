@@ -8,13 +8,10 @@ the next to move, and no wait comes near the server's retention.
 
 from typing import NamedTuple
 
+from kubemq_celery_common.timings import timings
+
 from .channels import LAST_RUNG, RUNGS
 
-#: A message that is due within this time goes to its queue. Celery's timer does the rest.
-EARLY_ENOUGH = 2.0
-
-#: The longest native delay, and so the longest that a crowd of delays can hold up another.
-_NATIVE = 12.0
 _STEP = 4
 
 
@@ -28,7 +25,7 @@ class Ladder(NamedTuple):
     def within(cls, max_delay: int, retention: float) -> "Ladder":
         # Retention cannot be asked for, but a server keeps a message as long as it would delay one.
         longest = min(max(max_delay, 1), retention / 3)
-        native = min(_NATIVE, max_delay, longest)
+        native = min(timings.native_delay, max_delay, longest)
         first = max(native * 2 / 3, 0.5)
         waits = {min(first * _STEP**rung, longest) for rung in range(RUNGS)}
         return cls(native, native / 3, tuple(sorted(waits)))
@@ -38,12 +35,14 @@ class Ladder(NamedTuple):
 
     def rung_for(self, remaining: float) -> int | None:
         """Return the rung for a message due in `remaining` seconds, or None for its queue."""
-        if remaining <= EARLY_ENOUGH:
+        if remaining <= timings.early_enough:
             return None
         fitting = sum(wait <= remaining - self.margin for wait in self.waits)
         return fitting - 1 if fitting else LAST_RUNG
 
     def leaves_at(self, rung: int, stored: float, due: float) -> float:
         if rung == LAST_RUNG:
-            return min(stored + min(EARLY_ENOUGH, self.waits[0]), due - EARLY_ENOUGH / 2)
+            return min(
+                stored + min(timings.early_enough, self.waits[0]), due - timings.early_enough / 2
+            )
         return min(stored + self.waits[min(rung, len(self.waits) - 1)], due - self.margin)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kubemq_celery_common import ConfigurationError, values
@@ -11,6 +12,12 @@ from kubemq_celery_common.errors import warn_once
 from .channels import TOP_LEVEL, queue_channel
 
 _IGNORED_ARGUMENTS = ("x-dead-letter-exchange", "x-max-length", "x-max-length-bytes")
+_NUMBERS: dict[str, Callable[[object], float]] = {
+    "x-max-priority": values.count,
+    "x-message-ttl": values.seconds,
+    "x-expires": values.seconds,
+}
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
 class QueueSpec(NamedTuple):
@@ -20,11 +27,24 @@ class QueueSpec(NamedTuple):
     durable: bool = True
     #: Auto-delete or exclusive: the queue is not meant to outlive its consumer.
     temporary: bool = False
+    #: A temporary queue that belongs to one process. It has no channel of its own.
+    private: bool = False
+    #: For a private one, the seconds after which it goes if it is not used.
+    expires: float = math.inf
 
     @classmethod
     def declared(
-        cls, name: str, arguments: Mapping[str, Any], durable: bool, temporary: bool
+        cls,
+        name: str,
+        arguments: Mapping[str, Any],
+        durable: bool,
+        auto_delete: bool,
+        exclusive: bool,
     ) -> "QueueSpec":
+        temporary = auto_delete or exclusive
+        # Celery's control and monitoring queues are fed by events alone.
+        listens = is_mailbox(name) or name.startswith(("celeryev.", "bcast."))
+        private = not listens and (exclusive or (auto_delete and is_generated(name)))
         for key in _IGNORED_ARGUMENTS:
             if key in arguments:
                 warn_once(f"KubeMQ ignores the queue argument {key!r}.")
@@ -35,7 +55,7 @@ class QueueSpec(NamedTuple):
                 "has been unused for STORE_MAX_PURGE_INACTIVE; for messages, set x-message-ttl."
             )
         numbers = {}
-        for key, read in (("x-max-priority", values.count), ("x-message-ttl", values.seconds)):
+        for key, read in _NUMBERS.items():
             try:
                 if arguments.get(key) is not None:
                     numbers[key] = read(arguments[key])
@@ -44,14 +64,15 @@ class QueueSpec(NamedTuple):
                     f"{key} of queue {name!r} must be a number, 0 or more, not {arguments[key]!r}"
                 ) from None
         ttl = numbers.get("x-message-ttl", math.inf) / 1000
-        return cls(name, int(numbers.get("x-max-priority", 0)), ttl, durable, temporary)
+        expires, top = numbers.get("x-expires", math.inf) / 1000, numbers.get("x-max-priority", 0)
+        return cls(name, int(top), ttl, durable, temporary, private, expires)
 
     @classmethod
     def of(cls, queue: Any) -> "QueueSpec":
         """Read a Kombu queue, as far as is needed to know its channels."""
         arguments = {"x-max-priority": queue.max_priority, **(queue.queue_arguments or {})}
-        temporary = bool(queue.auto_delete or queue.exclusive)
-        return cls.declared(queue.name, arguments, queue.durable, temporary)
+        flags = map(bool, (queue.durable, queue.auto_delete, queue.exclusive))
+        return cls.declared(queue.name, arguments, *flags)
 
     @property
     def channels(self) -> list[str]:
@@ -78,6 +99,11 @@ class Binding(NamedTuple):
 def is_mailbox(exchange: str) -> bool:
     """Whether an exchange carries Kombu's remote control, which needs no bindings."""
     return exchange.endswith(".pidbox")
+
+
+def is_generated(queue: str) -> bool:
+    """Whether a program made up this name, as it does for a queue on which it awaits replies."""
+    return bool(_UUID.search(queue))
 
 
 def is_listener(queue: QueueSpec, exchange: str, exchange_type: str) -> bool:

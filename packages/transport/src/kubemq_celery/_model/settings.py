@@ -1,22 +1,28 @@
 """The transport's options, and how a Kombu connection carries its URL."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
-from kubemq_celery_common import ConfigurationError, values
+from kubemq_celery_common import values
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings, option
 from kubemq_celery_common.url import DEFAULT_PORT, format_address
 
 from . import envelope as env
+from .channels import DEAD_LETTERS
 from .routing import QueueSpec
+
+_TWO_WEEKS = 14 * 86400.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransportSettings(Settings):
     dead_letter_queue: str = option("", values.text)
+    dead_letter_retention: float = option(0.0, values.positive_seconds)
+    dead_letter_failures: bool = option(False, values.flag)
     max_receive_count: int = option(0, values.count)
     message_expiration: float = option(0.0, values.seconds)
     #: It also bounds what a crash can make a very fast worker repeat.
@@ -46,16 +52,18 @@ class TransportSettings(Settings):
         "wait_timeout": "messages are pushed",
     }
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_receive_count and not self.dead_letter_queue:
-            raise ConfigurationError(
-                "max_receive_count needs a dead_letter_queue, or messages would be lost"
-            )
+    @property
+    def dead_letters(self) -> str:
+        return self.dead_letter_queue or DEAD_LETTERS
+
+    @property
+    def dead_letter_lifetime(self) -> float:
+        default = math.inf if self.dead_letter_queue else _TWO_WEEKS
+        return self.dead_letter_retention or default
 
     def failed_too_often(self, queue: QueueSpec, message: Message) -> bool:
         # Celery's rpc:// backend requeues a reply each time that it reads a task's state.
-        exempt = queue.temporary or queue.name == self.dead_letter_queue
+        exempt = queue.temporary or queue.name == self.dead_letters
         return not exempt and 0 < self.max_receive_count <= env.number(message, env.FAILURES)
 
     @classmethod

@@ -1,36 +1,70 @@
-"""How many messages a channel may take. Times are from a monotonic clock.
+"""How many messages a consumer may reserve. Times are from a monotonic clock.
 
 A message that has been taken cannot go back to the head of its queue. So the window stays within
 the prefetch limit, and also follows demand: it opens only once a consumer has asked for a message
 and found none, and it widens from one as the consumer keeps coming back.
+
+Asking for messages takes longer than running an empty task. So a consumer that is allowed to may
+reserve past its limit, for as long as its messages are settled within milliseconds.
 """
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
+
+#: A consumer is quick if it has settled this many times its limit within this many seconds.
+_TURNOVERS, _RECENT = 4, 0.1
 
 
 @dataclass
 class Window:
     max_batch: int
-    #: The prefetch limit, or 0 for none, and the deliveries that count against it.
+    #: The prefetch limit, or 0 for none.
     limit: int = 0
-    prefetched: int = 0
-    #: Taken, and not yet passed to a consumer.
+    may_run_ahead: bool = False
+    #: Taken and not yet passed to a consumer, and passed on but not yet settled.
     buffered: int = 0
+    delivered: int = 0
     _width: int = 1
     _asked: bool = False
     _served: bool = False
+    _settled_at: deque[float] = field(default_factory=deque)
 
-    def room(self, acks: bool) -> int:
+    @property
+    def is_full(self) -> bool:
+        return 0 < self.limit <= self.delivered
+
+    @property
+    def excess(self) -> int:
+        """How many of the buffered messages are past the limit."""
+        return min(self.buffered, self.buffered + self.delivered - self.limit) if self.limit else 0
+
+    def room(self) -> int:
         room = self._width - self.buffered if self._asked else 0
-        return max(min(room, self.limit - self.prefetched) if self.limit and acks else room, 0)
+        if self.limit:
+            room = min(room, self.limit - self.buffered - self.delivered)
+        return max(room, 0)
 
-    def worthwhile(self, acks: bool) -> int:
-        """The room that is worth a short wait, as a turn costs about the same for one message."""
-        return min(self._width, (self.limit + 1) // 2 if self.limit and acks else self._width)
+    def extra(self, now: float) -> int:
+        """Return the room past the limit."""
+        if not self.is_quick(now):
+            return 0
+        ahead = min(len(self._settled_at), self.max_batch)
+        return max(ahead + self.limit - self.buffered - self.delivered - self.room(), 0)
+
+    def is_quick(self, now: float) -> bool:
+        while self._settled_at and self._settled_at[0] < now - _RECENT:
+            self._settled_at.popleft()
+        return 0 < _TURNOVERS * self.limit <= len(self._settled_at)
 
     def served(self) -> None:
         self.buffered -= 1
+        self.delivered += 1
         self._asked, self._served = False, True
+
+    def settled(self, now: float) -> None:
+        self.delivered -= 1
+        if self.may_run_ahead:
+            self._settled_at.append(now)
 
     def found_empty(self) -> None:
         if self._served:

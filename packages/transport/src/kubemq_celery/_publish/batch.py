@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 
 from .._model.envelope import Envelope
+from .._store.queues import Queues
 
 #: Returns the messages to store and the events to publish.
 Resolve = Callable[..., tuple[list[Message], list[Message]]]
 
 
 class PublishBatch:
-    def __init__(self, channel: Any, resolve: Resolve, client: Client, max_size: int) -> None:
+    def __init__(self, channel: Any, resolve: Resolve, server: Queues, max_size: int) -> None:
         #: Kombu checks that a batch belongs to the producer's channel.
         self.channel = channel
         self._resolve = resolve
-        self._client, self._max_size = client, max_size
+        self._server, self._max_size = server, max_size
         self._stored: list[Message] = []
         self._events: list[Message] = []
         self._error: Exception | None = None
@@ -37,9 +37,9 @@ class PublishBatch:
         stored, events = self._stored, self._events
         self.discard()
         try:
-            self._client.send_batch(stored)
+            self._server.send(stored)
             for event in events:
-                self._client.publish(event)
+                self._server.client.publish(event)
         except Exception as error:
             self._error = error
             raise

@@ -1,1 +1,1 @@
-"""One class for each thing that is kept on the server."""
+"""The stored queues: sending to their channels, reading them and counting them."""

@@ -1,19 +1,17 @@
 """A queue's delay channels, and the server's native delay. `_model.ladder` has the arithmetic."""
 
 import bisect
-import itertools
 import time
-from collections.abc import Container
 
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.copies import moved
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
 from .._model.channels import delay_channel
-from .._model.ladder import EARLY_ENOUGH, Ladder
+from .._model.ladder import Ladder
 from .._model.records import Record
-from .pager import Page
-from .registry import Registry
+from .._registry.registry import Registry
 
 #: A process leaves the rest of the server's 1024 native delays to others.
 _NATIVE_SHARE = 256
@@ -40,26 +38,24 @@ class Ladders:
         if self.shape.fits_native(remaining) and _claim_native(remaining):
             # If that is a little early, Celery's own timer makes up the difference.
             message.delay = round(remaining)
-        elif remaining > EARLY_ENOUGH:
-            self._registry.put(Record("delays", queue))
-            # Workers of release 0.1 do not tend the last rung, so only a mover sends to it.
-            message.channel = delay_channel(queue, max(self.shape.rung_for(remaining) or 0, 0))
+        elif (rung := self.shape.rung_for(remaining)) is not None:
+            message.channel = self._use(queue, rung)
         return message
 
-    def leaves_at(self, rung: int, message: Message) -> float:
-        return self.shape.leaves_at(rung, message.timestamp, env.number(message, env.DUE))
-
-    def move_down(self, queue: str, page: Page, leaving: Container[Message] = ()) -> None:
-        """Have the server move each message of a page to where it now belongs."""
+    def moved_down(self, queue: str, messages: list[Message]) -> list[Message]:
+        """Return copies of a rung's messages, each for the channel where it now belongs."""
         shape, now = self.shape, self._client.now()
+        rungs = [shape.rung_for(env.number(each, env.DUE) - now) for each in messages]
+        channels = {rung: self._use(queue, rung) for rung in set(rungs) if rung is not None}
+        return [
+            moved(each, env.ready_channel(queue, each) if rung is None else channels[rung])
+            for each, rung in zip(messages, rungs, strict=True)
+        ]
 
-        def target(message: Message) -> str:
-            rung = shape.rung_for(env.number(message, env.DUE) - now)
-            return env.ready_channel(queue, message) if rung is None else delay_channel(queue, rung)
-
-        moving = (each for each in page.messages if each not in leaving)
-        for channel, messages in itertools.groupby(moving, target):
-            page.move(list(messages), channel)
+    def _use(self, queue: str, rung: int) -> str:
+        """The scheduler looks only at the rungs that are on record, as a look makes a channel."""
+        self._registry.put(Record("uses", queue, (channel := delay_channel(queue, rung),)))
+        return channel
 
 
 def _claim_native(seconds: float) -> bool:

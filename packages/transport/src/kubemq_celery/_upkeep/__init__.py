@@ -1,1 +1,0 @@
-"""What every consumer of a durable queue does in the background, for the whole fleet."""
