@@ -1,15 +1,7 @@
-"""What a million results in the shared layout cost a real KubeMQ server, and their readers.
+"""What many results, and many readers, cost a real KubeMQ server. `result_run` runs these."""
 
-    KUBEMQ_SERVER_BIN=/path/to/kubemq python -m benchmarks.result_scale
-
-The store is filled with the messages that workers would send, but in batches, and is packed by
-the backend's own code. It runs the server itself and reads /proc, so it needs Linux.
-"""
-
-import argparse
-import contextlib
-import fcntl
 import hashlib
+import multiprocessing
 import os
 import random
 import re
@@ -19,31 +11,37 @@ import sys
 import time
 import urllib.request
 import uuid
-from dataclasses import replace
+from pathlib import Path
 
 from celery import Celery, states
 
-from kubemq_celery_backend import _shards
-from kubemq_celery_backend._cache import Cache
-from kubemq_celery_backend._entries import Entry, Kind
-from kubemq_celery_backend._packs import SHARDS
+from kubemq_celery_backend._format.entries import Entry, Kind
+from kubemq_celery_backend._format.packs import SHARDS, place_of
+from kubemq_celery_backend._store.log import PACK_ENTRIES
 from pytest_kubemq import KubeMQProcess
 
-from .result_cost import new_id, usage
+from . import procfs
 
-#: What an inbox holds on average when a writer finds it due.
-ROUND = SHARDS * (_shards._PACK_AT + _shards._CHECK_ONE_IN)
 READERS = 15
-WARM_UP, POLLS = 500, 5000
+POLLERS, POLLS_A_SECOND, POLL_SECONDS = 50, 10, 30
 
-#: Prints the milliseconds from a new app's first call to the value, connecting included.
+#: Prints the milliseconds from a new app's first call to the value, connecting included, and then
+#: the bytes that the process's connections have received.
 READER = """
-import sys, time, celery
+import os, socket, struct, sys, time, celery
 result = celery.Celery(backend=sys.argv[1]).AsyncResult(sys.argv[2])
 started = time.perf_counter()
 value = result.result
 print((time.perf_counter() - started) * 1000)
 assert str(value) == sys.argv[3], value
+received = 0
+for number in map(int, os.listdir("/proc/self/fd")):
+    try:
+        info = socket.socket(fileno=os.dup(number)).getsockopt(socket.SOL_TCP, socket.TCP_INFO, 136)
+        received += struct.unpack_from("Q", info, 128)[0]
+    except OSError:
+        pass
+print(received)
 """
 
 
@@ -55,120 +53,142 @@ def value_of(number, size):
     return random.Random(number).randbytes(size // 2).hex() if size else number
 
 
-def fill(backend, numbers, size):
-    shards, client = backend._store.shards, backend._store.client
-
-    def message(number):
-        meta = backend._get_result_meta(value_of(number, size), states.SUCCESS, None, None)
-        body = backend.encode({**meta, "task_id": task_id(number)}).encode()
-        key = backend._settings.task_channel(task_id(number))
-        entry = replace(Entry(Kind.FINAL, body, backend._lifetime), key=key)
-        return entry.to_message(shards._inbox_of(key))
-
-    for start in range(0, len(numbers), ROUND):
-        client.send_batch(map(message, numbers[start : start + ROUND]))
-        for shard in range(SHARDS):
-            shards._pack(shard)
-
-
-def first_read(url, task, value):
-    return float(subprocess.check_output([sys.executable, "-c", READER, url, task, str(value)]))
-
-
-def report(label, server, count, size):
-    files, memory, disk = usage(server)
-    chosen = random.sample(range(count), READERS)
-    known = [first_read(server.url, task_id(each), value_of(each, size)) for each in chosen]
-    unknown = [first_read(server.url, new_id(), None) for _ in range(5)]
-    reads = " | ".join(f"{statistics.median(each):.0f}" for each in (known, unknown))
-    print(f"| {label} | {files} | {memory:.0f} | {disk:.0f} | {reads} |", flush=True)
-
-
-def verify(backend, count, size):
-    """Read a sample back, and fail if any of it is missing."""
-    numbers = {task_id(each): each for each in random.sample(range(count), min(count, 20_000))}
-    found = {task: meta["result"] for task, meta in backend.get_many(numbers, max_iterations=1)}
-    assert found == {task: value_of(number, size) for task, number in numbers.items()}
-    print(f"\n{len(found):,} results, chosen at random, were all read back.")
+def usage(server):
+    """Return the server's open files, its resident memory and its store's size, both in MB."""
+    process = Path("/proc") / str(server._process.pid)
+    disk = sum(path.stat().st_size for path in server.store.rglob("*") if path.is_file())
+    return len(os.listdir(process / "fd")), procfs.memory(process.name), disk / 2**20
 
 
 def heap(server):
-    """Return the bytes in use at the server's last garbage collection, which it keeps at half
-    of the next one's target."""
+    """Return the bytes in use at the last garbage collection, which are half of the next target."""
     url = f"http://127.0.0.1:{server._environment['API_PORT']}/metrics"
-    with urllib.request.urlopen(url) as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
         return float(re.search(rb"\ngo_memstats_next_gc_bytes (\S+)", reply.read())[1]) / 2
 
 
-def polling(server, layout):
-    """Print what polls leave on the server. Each peeks again, as if others had written since."""
-    options = {"result_layout": layout}
-    backend = Celery(backend=server.url, result_backend_transport_options=options).backend
-    backend._store.surveyor._views = Cache(0)
-    backend.mark_as_started(running := new_id())
-    backend.get_state(running)  # The first read opens a connection inside the server.
-    files = usage(server)[0]
-    assert {backend.get_state(new_id()) for _ in range(300)} == {states.PENDING}
-    print(f"\n{layout}: 300 unknown IDs left {usage(server)[0] - files:+} files.")
-    for what, task, state in [
-        ("unknown IDs", new_id, states.PENDING),
-        ("a running task", lambda: running, states.STARTED),
-    ]:
-        times = []
-        for number in range(-WARM_UP, POLLS):
-            if number == 0:
-                before = (*usage(server), heap(server))
-            started = time.perf_counter()
-            assert backend.get_state(task()) == state
-            times.append((time.perf_counter() - started) * 1000)
-        after = (*usage(server), heap(server))
-        files, memory, disk, used = (new - old for old, new in zip(before, after, strict=True))
+def write(backend, numbers, size=0):
+    for number in numbers:
+        backend.mark_as_done(task_id(number), value_of(number, size))
+
+
+def fill(backend, numbers):
+    """Send the messages that workers would, but in batches, and pack as often as they would."""
+    log = backend._process.values.log
+
+    def message(number):
+        meta = backend._get_result_meta(number, states.SUCCESS, None, None)
+        body = backend.encode({**meta, "task_id": task_id(number)}).encode()
+        entry = Entry(backend._settings.task_key(task_id(number)), Kind.FINAL, body, 86400.0)
+        return entry.to_message(log._shard(place_of(entry.key).shard).inbox.name)
+
+    for start in range(0, len(numbers), SHARDS * PACK_ENTRIES):
+        for shard in range(SHARDS):
+            log._shard(shard).pack()
+        messages = list(map(message, numbers[start : start + SHARDS * PACK_ENTRIES]))
+        for first in range(0, len(messages), 256):
+            log.client.send_repeatable(*messages[first : first + 256])
+
+
+def first_reads(url, count, size=0):
+    """Return the milliseconds and the bytes that each of several new processes needs."""
+    chosen = random.sample(range(count), READERS)
+    commands = (
+        [sys.executable, "-c", READER, url, task_id(n), str(value_of(n, size))] for n in chosen
+    )
+    return zip(*(map(float, subprocess.check_output(e).split()) for e in commands), strict=True)
+
+
+def store(server, count):
+    backend = Celery(backend=server.url).backend
+    write(backend, range(min(count, 5000)))
+    fill(backend, range(5000, count))
+    print(f"| {count:,} results | Open files | Memory, MB | Disk, MB | First read, ms (most) |")
+    print("|---|---|---|---|---|")
+    for label in ("Just stored", "After a SIGKILL"):
+        (files, memory, disk), (times, _) = usage(server), first_reads(server.url, count)
+        reads = f"{statistics.median(times):.0f} ({max(times):.0f})"
+        print(f"| {label} | {files} | {memory:.0f} | {disk:.0f} | {reads} |", flush=True)
+        if label == "Just stored":
+            server.restart(kill=True)
+    reader = Celery(backend=server.url).backend
+    sample = random.sample(range(count), min(count, 20_000))
+    assert mget(reader, sample) == sample
+    print(f"\n{len(sample):,} results, chosen at random, were all read back.")
+
+
+def mget(backend, numbers):
+    bodies = backend.mget([backend.get_key_for_task(task_id(each)) for each in numbers])
+    return [backend.decode_result(each)["result"] for each in bodies]
+
+
+def bulk(server, _):
+    """Between two reads, other results are stored, as while a scheduler watches its tasks."""
+    writer, reader, times = (
+        Celery(backend=server.url).backend,
+        Celery(backend=server.url).backend,
+        [],
+    )
+    write(writer, range(20_000))
+    for start in range(20_000, 25_500, 500):
+        write(writer, range(start, start + 500))
+        sample, started = random.sample(range(start + 500), 500), time.perf_counter()
+        assert mget(reader, sample) == sample
+        times.append((time.perf_counter() - started) * 1000)
+    print(
+        f"500 states among 25,000 by mget: {times[0]:.0f} ms at first, and then a median of "
+        f"{statistics.median(times[1:]):.0f} ms and at most {max(times[1:]):.0f} ms."
+    )
+
+
+def downloads(server, _):
+    for size, count in [(1000, 25_000), (50_000, 1000)]:
+        write(Celery(backend=server.url).backend, range(count), size)
+        _, sizes = first_reads(server.url, count, size)
         print(
-            f"{POLLS:,} polls of {what} took {statistics.median(times):.1f} ms each, and left "
-            f"{files:+} files. For each: {memory * 2**20 / POLLS:+.0f} bytes resident, "
-            f"{used / POLLS:+.0f} of heap, {disk * 2**20 / POLLS:+.0f} on disk.",
+            f"A new process that reads one of {count:,} results of {size // 1000} kB receives a "
+            f"median of {statistics.median(sizes) / 1000:.0f} kB, and at most "
+            f"{max(sizes) / 1000:.0f} kB. The server has {usage(server)[0]} files open.",
             flush=True,
         )
+        server.restart(keep_data=False)
 
 
-@contextlib.contextmanager
-def quiet(path):
-    with open(path or os.devnull, "a") as lock:
-        if path:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def poll(url, start, report):
+    result, times = Celery(backend=url).AsyncResult(str(uuid.uuid4())), []
+    result.ready()
+    start.wait()
+    began = time.monotonic() + random.random() / POLLS_A_SECOND
+    for number in range(POLLS_A_SECOND * POLL_SECONDS):
+        time.sleep(max(0, began + number / POLLS_A_SECOND - time.monotonic()))
+        asked = time.monotonic()
+        assert not result.ready()
+        times.append(time.monotonic() - asked)
+    report.put((time.monotonic() - began, times))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--results", type=int, nargs="+", default=[20_000, 1_000_000], metavar="N")
-    parser.add_argument("--size", type=int, default=0, help="random characters in each result")
-    parser.add_argument("--lock", metavar="FILE", help="hold this file's lock while timing")
-    options = parser.parse_args()
-    if not (binary := os.environ.get("KUBEMQ_SERVER_BIN")):
-        parser.error("set KUBEMQ_SERVER_BIN to the path of a KubeMQ server")
-    print("| Results | Open files | Memory, MB | Disk, MB | First read, ms | Unknown ID, ms |")
-    print("|---|---|---|---|---|---|")
-    with KubeMQProcess(binary) as server:
-        layout = {"result_layout": "shared"}
-        backend = Celery(backend=server.url, result_backend_transport_options=layout).backend
-        stored = 0
-        for count in sorted(options.results):
-            fill(backend, range(stored, count), options.size)
-            stored = count
-            with quiet(options.lock):
-                report(f"{count:,}", server, count, options.size)
-        with quiet(options.lock):
-            for kill, signal in ((False, "SIGTERM"), (True, "SIGKILL")):
-                started = time.perf_counter()
-                server.restart(kill=kill)
-                label = f"After {signal}: up in {time.perf_counter() - started:.1f} s"
-                report(label, server, stored, options.size)
-        verify(backend, stored, options.size)
-        polling(server, "shared")
-    with KubeMQProcess(binary) as server:
-        polling(server, "per-task")
+def polling(server, _):
+    write(Celery(backend=server.url).backend, range(3000))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    start, report = context.Barrier(POLLERS + 1), context.Queue()
+    for _ in range(POLLERS):
+        context.Process(target=poll, args=[server.url, start, report], daemon=True).start()
+    start.wait(300)
+    before = usage(server)[2] * 2**20, heap(server)
+    took, times = zip(*(report.get(timeout=600) for _ in range(POLLERS)), strict=True)
+    times = [each * 1000 for some in times for each in some]
+    disk, used = usage(server)[2] * 2**20 - before[0], heap(server) - before[1]
+    print(
+        f"{POLLERS} processes made {len(times):,} polls, due within {POLL_SECONDS} s, in "
+        f"{max(took):.1f} s. A poll took {statistics.mean(times):.1f} ms on average, and left "
+        f"{disk / len(times):.0f} bytes on the server's disk and {used / len(times):.0f} in its heap."
+    )
 
 
-if __name__ == "__main__":
-    main()
+MEASURES = {"mget": bulk, "downloads": downloads, "polling": polling, "store": store}
+
+
+def run(name, results):
+    with KubeMQProcess(os.environ["KUBEMQ_SERVER_BIN"]) as server:
+        MEASURES[name](server, results)

@@ -3,14 +3,9 @@ import pytest
 from . import tasks
 
 
-@pytest.fixture(params=["per-task", "shared"])
-def layout(request):
-    return request.param
-
-
 @pytest.fixture
-def deployment(deployment, layout):
-    options = {"result_channel_prefix": deployment.name("result-"), "result_layout": layout}
+def deployment(deployment):
+    options = {"result_channel_prefix": deployment.name("result-")}
     deployment.configure(
         imports=[tasks.__name__],
         result_backend=deployment.url,

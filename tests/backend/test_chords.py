@@ -13,7 +13,7 @@ def test_two_workers_fire_the_body_once_without_polling(deployment, sig):
     assert (len(deployment.entries("body")), deployment.size()) == (1, 0)
 
 
-def test_chords_can_be_empty_nested_lazy_or_growing(deployment, sig, kubemq_broker, layout):
+def test_chords_can_be_empty_nested_lazy_or_growing(deployment, sig, kubemq_broker):
     deployment.worker()
 
     def run(header):
@@ -27,23 +27,9 @@ def test_chords_can_be_empty_nested_lazy_or_growing(deployment, sig, kubemq_brok
     assert run([fanned_out]) == [[2, 3]]
     assert run([sig("grow")]) in (["grown", "added"], ["added", "grown"])
     ours = [name for name in kubemq_broker.channels() if deployment.prefix in name]
-    assert any("_chord-" in name for name in ours) == (layout == "per-task")
+    assert not any("_chord-" in name for name in ours)
 
 
-def test_workers_of_both_layouts_share_a_chord(deployment, sig):
-    options = deployment.config["result_backend_transport_options"]
-    queues = {layout: deployment.name(layout) for layout in ("per-task", "shared")}
-    for layout, queue in queues.items():
-        own = {**options, "result_layout": layout}
-        deployment.worker(
-            "-Q", queue, pool="solo", wait=False, result_backend_transport_options=own
-        )
-    header = [sig("echo", n, queue=queue) for n in range(3) for queue in queues.values()]
-    result = chord(header, sig("collect", queue=queues["shared"])).delay()
-    assert result.get(timeout=60) == [0, 0, 1, 1, 2, 2] == result.parent.get(timeout=60)
-
-
-@pytest.mark.parametrize("layout", ["shared"])
 def test_a_body_too_large_to_send_gets_an_error_that_names_the_limit(deployment, sig):
     deployment.configure(broker_transport_options={"max_send_size": 500_000})
     deployment.worker(pool="solo")

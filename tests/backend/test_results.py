@@ -53,6 +53,7 @@ def test_every_kind_of_failure_reaches_the_caller(deployment):
         deployment.send("die").get(timeout=60)
 
 
+@pytest.mark.kubemq(max_message_bytes=100 * 2**20)
 def test_six_megabytes_go_there_and_back(deployment):
     deployment.worker(pool="solo")
     value = secrets.token_hex(3 * 2**20)
@@ -66,7 +67,6 @@ def test_each_fresh_child_stores_its_result(deployment):
     assert "Traceback" not in worker.log
 
 
-@pytest.mark.parametrize("layout", ["shared"])
 def test_the_backend_works_beside_another_broker(deployment, sig, tmp_path):
     folders = ["data_folder_in", "data_folder_out", "control_folder"]
     os.mkdir(spool := str(tmp_path / "spool"))
@@ -81,7 +81,6 @@ def test_the_backend_works_beside_another_broker(deployment, sig, tmp_path):
 
 
 @pytest.mark.kubemq(only="fake", token="s3cr3t-t0ken")
-@pytest.mark.parametrize("layout", ["shared"])
 def test_the_backends_token_is_never_shown(deployment, kubemq_address):
     url = f"kubemq://:s3cr3t-t0ken@{kubemq_address}"
     deployment.configure(broker_url=url, result_backend=url)

@@ -1,5 +1,7 @@
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -7,15 +9,15 @@ from celery import Celery, signals, states
 from celery.app.task import Context
 from kubemq.grpc import kubemq_pb2 as pb
 
+from kubemq_celery_backend._format.packs import place_of
+from kubemq_celery_backend._store import log
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
 
 
-def pytest_generate_tests(metafunc):
-    """Run a test on both layouts, unless it names its own."""
-    marks = metafunc.definition.iter_markers("parametrize")
-    if "layout" in metafunc.fixturenames and not any("layout" in mark.args[0] for mark in marks):
-        metafunc.parametrize("layout", ["per-task", "shared"])
+@pytest.fixture
+def layout():
+    return "auto"
 
 
 @pytest.fixture
@@ -50,9 +52,46 @@ def writer(make_app):
 
 
 @pytest.fixture
-def other_layout(layout):
-    """The options of a process that writes in the layout that the test's apps do not."""
-    return {"result_layout": "shared" if layout == "per-task" else "per-task"}
+def ids(kubemq_prefix):
+    """Take task IDs that all belong to shard 0."""
+    stream = (f"t{n}" for n in itertools.count() if place_of(f"{kubemq_prefix}t{n}").shard == 0)
+    return lambda count: list(itertools.islice(stream, count))
+
+
+@pytest.fixture
+def shard_channel(writer):
+    """Name a channel of shard 0."""
+    return lambda role, generation=0: writer._settings.store_channel(role, 0, generation)
+
+
+@pytest.fixture
+def eager_packing(monkeypatch):
+    """A writer packs a shard after each 8 of its writes, and first after the 8th."""
+    monkeypatch.setattr(log, "PACK_ENTRIES", 8)
+    monkeypatch.setattr(log, "random", SimpleNamespace(random=float))
+
+
+@pytest.fixture
+def store():
+    """Have each task succeed with its own ID as the result, and return the IDs."""
+
+    def store(backend, ids):
+        for task_id in ids:
+            backend.mark_as_done(task_id, task_id)
+        return ids
+
+    return store
+
+
+@pytest.fixture
+def stored():
+    """Return the results of those of the tasks that have one."""
+
+    def stored(app, ids):
+        bodies = app.backend.mget(map(app.backend.get_key_for_task, ids))
+        return [app.backend.decode_result(body)["result"] for body in bodies if body]
+
+    return stored
 
 
 @pytest.fixture
@@ -64,6 +103,12 @@ def client(kubemq_url):
 def channels(kubemq_broker, kubemq_prefix):
     """List the test's channels."""
     return lambda: [name for name in kubemq_broker.channels() if kubemq_prefix in name]
+
+
+@pytest.fixture
+def own_channels(channels):
+    """List the test's channels, apart from those of the shared log."""
+    return lambda: [name for name in channels() if "_log_" not in name]
 
 
 @pytest.fixture
@@ -135,7 +180,7 @@ class Relay(grpc.GenericRpcHandler):
     """Stands between a client and the server, so that a test can delay, fail or drop its calls.
 
     `on_call(name, request, forward)` serves each call that has one reply, and returns that. The
-    names are send, peek, take, event and survey. To fail a call, raise `Relay.Cut`.
+    names are send, peek, take and event. To fail a call, raise `Relay.Cut`.
     """
 
     class Cut(Exception):
@@ -150,13 +195,27 @@ class Relay(grpc.GenericRpcHandler):
         self.url = f"kubemq://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
+    def fail_call(self, number, calls, *, carried_out, only_once=False):
+        """Cut the call of that number, and all later ones. Note each call's name in `calls`."""
+
+        def serve(name, request, forward):
+            calls.append(name)
+            mine = len(calls)
+            if mine < number or (only_once and mine > number):
+                return forward()
+            if carried_out and mine == number:
+                forward()
+            raise self.Cut
+
+        self.on_call = serve
+
     def close(self):
         self._server.stop(None).wait()
         self._upstream.close()
 
     def service(self, details):
         path = details.method
-        if path.endswith(("SubscribeToEvents", "QueuesDownstream")):
+        if path.endswith("SubscribeToEvents"):
             return grpc.stream_stream_rpc_method_handler(lambda *call: self._stream(path, *call))
         return grpc.unary_unary_rpc_method_handler(lambda *call: self._unary(path, *call))
 
@@ -191,7 +250,7 @@ class Relay(grpc.GenericRpcHandler):
                 return "peek" if request.IsPeak else "take", request
             case "SendEvent":
                 return "event", pb.Event.FromString(body)
-        return {"QueuesInfo": "survey"}.get(method, method), None
+        return method, None
 
 
 @pytest.fixture
@@ -216,6 +275,14 @@ class Stall:
             self.reached.set()
             self.resume.wait(60)
         return forward()
+
+
+@pytest.fixture
+def calls(relay):
+    """The name of each call that passes the relay."""
+    names = []
+    relay.on_call = lambda name, request, forward: names.append(name) or forward()
+    return names
 
 
 @pytest.fixture

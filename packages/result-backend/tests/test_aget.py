@@ -7,7 +7,6 @@ from celery.exceptions import TimeoutError
 from celery.result import EagerResult
 
 from kubemq_celery_backend import aget
-from kubemq_celery_backend._listener import listener_for
 
 NEVER_PEEK_AGAIN = {"peek_timeout": 3600}
 
@@ -44,11 +43,11 @@ def test_a_result_is_awaited(app, writer, meanwhile):
 
 
 @pytest.mark.parametrize("timeout", [0, 0.1, "0.1"])
-def test_a_wait_ends_at_its_timeout_and_can_be_repeated(app, writer, timeout, channels):
+def test_a_wait_ends_at_its_timeout_and_can_be_repeated(app, writer, timeout, own_channels):
     result = app.AsyncResult("t")
     with pytest.raises(TimeoutError):
         asyncio.run(aget(result, timeout))
-    assert channels() == []
+    assert own_channels() == []
     writer.mark_as_done("t", 1)
     assert asyncio.run(aget(result, timeout)) == 1
 
@@ -91,8 +90,7 @@ def test_a_cancelled_waiter_leaves_nothing_behind_and_the_others_go_on(app, writ
         return await asyncio.gather(early, late, kept, return_exceptions=True)
 
     assert repr(asyncio.run(run())) == "[CancelledError(''), CancelledError(''), 1]"
-    backend = app.backend
-    assert not listener_for(backend._store.client, backend._settings.notice_channel)._hearers
+    assert not app.backend._process.values.listener._hearers
 
 
 def test_three_hundred_waiters_need_few_threads(app, writer):

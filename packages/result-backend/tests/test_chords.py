@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import random
 import signal
 import threading
 
@@ -10,7 +11,7 @@ from celery import signals, states
 from celery.app.task import Context
 from celery.exceptions import ChordError
 
-from kubemq_celery_backend import _chord, _log_channel
+from kubemq_celery_backend._store import claims
 
 
 @pytest.fixture
@@ -100,43 +101,15 @@ def test_a_chord_can_have_more_members_than_a_peek_can_show(app, finish, bodies)
     assert bodies == [list(range(1100))]
 
 
-def test_members_follow_the_layout_of_the_process_that_applied_the_chord(
-    app, make_app, other_layout, member, finish, bodies, channels, layout
-):
-    make_app(other_layout).backend.on_chord_part_return(member(0), states.SUCCESS, 0)
-    make_app(other_layout).backend.set_chord_size("g", 3)
-    finish(1)
-    make_app(other_layout).backend.on_chord_part_return(member(2), states.SUCCESS, 2)
-    assert bodies == [[0, 1, 2]]
-    assert sum("chord" in name for name in channels()) == (3 if layout == "per-task" else 0)
-
-
-def test_a_header_can_hold_more_than_one_reply_can(app, finish, bodies):
-    values = [f"{number:04}" * 250_000 for number in range(120)]
-    app.backend.set_chord_size("g", 120)
-    for number, value in enumerate(values):
-        finish(number, result=value)
-    assert bodies == [values]
-
-
-def test_a_log_of_uneven_results_can_be_read_in_pages_again_and_again(make_app, member, bodies):
-    backend = make_app({"max_receive_size": 9 * 2**20}).backend
-    values = ["large" * 700_000] * 3 + ["small"] * 30
-    backend.set_chord_size("g", 33)
-    for number in (*range(32), 0, 5, 32):
-        backend.on_chord_part_return(member(number), states.SUCCESS, values[number])
-    assert bodies == [values]
-
-
 def test_a_slow_firing_is_not_taken_over(
     app, finish, bodies, relay, make_app, member, pool, monkeypatch
 ):
-    monkeypatch.setattr(_chord, "LEASE", 1.0)
+    monkeypatch.setattr(claims, "SECONDS", 1.0)
     firing, renewals = threading.Event(), threading.Semaphore(0)
 
     def count_renewals(name, request, forward):
         reply = forward()
-        if name == "send" and firing.is_set():
+        if name == "send" and request.Tags["kind"] == "claim" and firing.is_set():
             renewals.release()
         return reply
 
@@ -180,7 +153,7 @@ def test_a_redelivery_fires_for_a_worker_that_died_firing(app, finish, bodies, m
         )
         finish(0)
 
-    monkeypatch.setattr(_chord, "LEASE", 1.0)
+    monkeypatch.setattr(claims, "SECONDS", 1.0)
     app.backend.set_chord_size("g", 1)
     worker = multiprocessing.get_context("fork").Process(target=die_on_publishing, daemon=True)
     worker.start()
@@ -191,8 +164,7 @@ def test_a_redelivery_fires_for_a_worker_that_died_firing(app, finish, bodies, m
 
 
 @pytest.mark.kubemq(only="fake", retention_seconds=60)
-def test_a_chord_that_outlives_retention_fails(app, finish, kubemq_broker, monkeypatch):
-    monkeypatch.setattr(_log_channel, "_READ_WAIT", 1.0)
+def test_a_chord_that_outlives_retention_fails(app, finish, kubemq_broker):
     finish(0)
     kubemq_broker.advance(40)
     app.backend.set_chord_size("g", 2)
@@ -200,3 +172,94 @@ def test_a_chord_that_outlives_retention_fails(app, finish, kubemq_broker, monke
     finish(1)
     with pytest.raises(ChordError, match="no longer stored"):
         app.AsyncResult("g-body").get(timeout=10)
+
+
+@pytest.mark.kubemq(only="fake", retention_seconds=60)
+def test_a_chord_fails_at_its_first_report_after_the_retention(app, finish, kubemq_broker):
+    app.backend.set_chord_size("g", 3)
+    finish(0)
+    kubemq_broker.advance(61)
+    finish(1)
+    with pytest.raises(ChordError, match="no longer stored"):
+        app.AsyncResult("g-body").get(timeout=10)
+
+
+@pytest.mark.kubemq(only="fake")
+@pytest.mark.parametrize("silence", [80, 120])
+def test_a_chord_lasts_for_as_long_as_members_report_within_its_expiry(
+    app, make_app, report, bodies, kubemq_broker, silence
+):
+    worker = make_app(result_chord_expires=100)
+    app.backend.set_chord_size("g", 3)
+    for number, seconds in enumerate([80, silence, 80]):
+        kubemq_broker.advance(seconds)
+        report(worker, number, number)
+    assert bodies == [[0, 1, 2]] * (silence < 100)
+    assert ("result_chord_expires (100 s)" in str(app.AsyncResult("g-body").info)) == (not bodies)
+
+
+@pytest.mark.kubemq(max_message_bytes=4 * 2**20, max_number_of_messages=100)
+def test_a_header_can_hold_more_than_one_reply_can(app, finish, bodies):
+    chance = random.Random(1)
+    values = [chance.randbytes(size).hex() for size in [300_000] * 8 + [12_000] * 20 + [1] * 120]
+    app.backend.set_chord_size("g", len(values))
+    for number, value in enumerate(values):
+        finish(number, result=value)
+    assert bodies == [values]
+
+
+@pytest.mark.kubemq(max_message_bytes=2**21)
+def test_a_member_that_is_too_large_for_the_server_fails_the_body(app, finish):
+    app.backend.set_chord_size("g", 1)
+    finish(0, result="x" * 2**21)
+    with pytest.raises(ChordError, match=str(2**21)):
+        app.AsyncResult("g-body").get(timeout=10)
+
+
+def test_a_chord_takes_no_channel_and_few_reads(
+    make_app, relay, calls, report, bodies, own_channels
+):
+    app = make_app(url=relay.url)
+    app.backend.apply_chord(("h", [app.AsyncResult("m")] * 200), None)
+    for number in range(200):
+        if number == 199:
+            app.backend.set_chord_size("h", 200)
+        report(app, number, number, "h")
+    assert bodies == [list(range(200))]
+    assert calls.count("peek") < 200
+    assert own_channels() == []
+
+
+@pytest.mark.usefixtures("eager_packing")
+@pytest.mark.parametrize("seed", range(3))
+def test_chords_fire_once_in_any_order_of_reports(make_app, report, bodies, together, seed):
+    chance, workers = random.Random(seed), [make_app() for _ in range(3)]
+    sizes = {f"g{number}-": chance.randint(1, 12) for number in range(6)}
+    for group, size in sizes.items():
+        workers[0].backend.apply_chord((group, []), None)
+        workers[0].backend.set_chord_size(group, size)
+    reports = [(group, number) for group, size in sizes.items() for number in range(size)]
+    reports += chance.sample(reports, len(reports) // 4)
+    chance.shuffle(reports)
+    together(
+        lambda w: [report(workers[w], n, [group, n], group) for group, n in reports[w::3]], range(3)
+    )
+    assert sorted(bodies) == [[[group, n] for n in range(size)] for group, size in sizes.items()]
+
+
+@pytest.mark.parametrize("carried_out", [False, True])
+def test_a_chord_fires_once_whichever_call_of_its_last_member_fails(
+    app, make_app, relay, report, bodies, carried_out
+):
+    worker = make_app({"retry_policy": {"interval_start": 0}}, url=relay.url)
+    for fatal in range(1, 100):
+        group, calls = f"g{fatal}-", []
+        app.backend.apply_chord((group, []), None)
+        app.backend.set_chord_size(group, 2)
+        report(app, 0, "a", group)
+        relay.fail_call(fatal, calls, carried_out=carried_out, only_once=True)
+        report(worker, 1, "b", group)
+        assert bodies == [["a", "b"]] * fatal, calls
+        if len(calls) < fatal:
+            break
+    assert fatal > 8

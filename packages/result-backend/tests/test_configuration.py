@@ -1,12 +1,8 @@
-import grpc
 import pytest
 import trustme
 from celery import Celery
-from kombu.exceptions import EncodeError
 
 from kubemq_celery_common import AuthenticationFailed, ConfigurationError, KubeMQWarning
-from kubemq_celery_common.errors import warn_once
-from kubemq_celery_common.messages import Message
 from pytest_kubemq import FakeKubeMQ
 
 TOKEN = "s3cr3t-t0ken"
@@ -91,12 +87,13 @@ def test_the_token_is_not_shown(scheme):
         ("kubemq://a:1;kubemq://b:1", {}, "one URL"),
         ("kubemq://host/0", {}, "no virtual hosts or databases"),
         ("kubemq://", {"result_expires": "soon"}, "result_expires must be a number"),
+        ("kubemq://", {"result_chord_expires": "soon"}, "result_chord_expires must be a number"),
         ("kubemq://", {"result_expires": -1}, "result_expires must be a number"),
         ("kubemq://", {"result_backend_transport_options": {"peek_timeout": 0}}, "peek_timeout"),
         (
             "kubemq://",
             {"result_backend_transport_options": {"result_layout": "sharded"}},
-            "'result_layout' must be 'per-task' or 'shared', not 'sharded'",
+            "'result_layout' must be 'auto', 'per-task' or 'shared', not 'sharded'",
         ),
     ],
 )
@@ -105,42 +102,14 @@ def test_bad_settings_are_named(url, config, complaint):
         backend_for(url, **config)
 
 
-@pytest.mark.parametrize("layout", [" Shared ", "SHARED", "per_task", "Per Task", "", None])
-def test_the_layout_can_be_typed_loosely(writer, channels, kubemq_prefix, layout):
-    writer.mark_as_done("t", 1)
-    assert (channels() == [f"{kubemq_prefix}t"]) == ("shared" not in str(layout).lower())
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_many_channels_get_one_warning_that_names_the_option(writer, client, kubemq_prefix):
-    client.send_batch(Message(f"{kubemq_prefix}{number}", b"x") for number in range(1000))
-    warn_once.cache_clear()
-    with pytest.warns(KubeMQWarning, match='set result_layout="shared"') as caught:
-        for step in range(2000):
-            writer.store_result("t", step, "PROGRESS")
-            if caught:
-                break
-    assert len(caught) == 1
-
-
-def test_a_server_without_queues_info_serves_only_the_per_task_layout(make_app, relay, layout):
-    def lack_the_call(name, request, forward):
-        if name == "survey":
-            raise relay.Cut(grpc.StatusCode.UNIMPLEMENTED)
-        return forward()
-
-    relay.on_call = lack_the_call
-    app = make_app(url=relay.url)
-    assert app.AsyncResult("t").state == "PENDING"
-    if layout == "shared":
-        with pytest.raises(EncodeError, match="QueuesInfo, which result_layout"):
-            app.backend.mark_as_done("t", 1)
-    else:
-        app.backend.mark_as_started("t")
-        app.backend.mark_as_done("t", 1)
-        assert app.AsyncResult("t").get(timeout=10) == 1
-
-
 def test_a_misspelt_option_gets_a_warning():
     with pytest.warns(KubeMQWarning, match="Did you mean 'result_channel_prefix'"):
         backend_for("kubemq://", result_backend_transport_options={"result_chanel_prefix": "x"})
+
+
+@pytest.mark.parametrize(
+    ("layout", "meant"),
+    [(" Shared ", "shared"), ("Per Task", "per-task"), ("per_task", "per-task"), ("", "auto")],
+)
+def test_the_layout_can_be_typed_loosely(writer, meant):
+    assert writer._settings.result_layout == meant

@@ -11,6 +11,7 @@ from celery.backends.base import Backend
 from kombu import compression
 from kombu.exceptions import ContentDisallowed, EncodeError
 
+LARGE_MESSAGES = pytest.mark.kubemq(max_message_bytes=100 * 2**20)
 SERIALIZERS = ["json", "pickle", "msgpack", "yaml"]
 
 
@@ -29,7 +30,6 @@ def test_each_serializer_carries_values_and_exceptions(make_app, serializer):
 
 @pytest.mark.skipif(not hasattr(Backend, "prepare_compression"), reason="new in Celery 5.7")
 @pytest.mark.parametrize("method", sorted(compression.encoders()))
-@pytest.mark.parametrize("layout", ["per-task"])
 def test_each_compression_shrinks_what_is_stored(make_app, client, kubemq_prefix, method):
     make_app(result_compression=method).backend.mark_as_done("t", "a" * 100_000)
     assert make_app().AsyncResult("t").get(timeout=10) == "a" * 100_000
@@ -81,6 +81,7 @@ def test_a_result_object_survives_pickling(app, writer):
     assert pickle.loads(pickle.dumps(app.AsyncResult("t"))).get(timeout=10) == 1
 
 
+@LARGE_MESSAGES
 def test_large_states_replace_each_other(app, writer):
     value = secrets.token_hex(3 * 2**20)
     writer.store_result("t", value[::-1], "PROGRESS")
@@ -88,22 +89,13 @@ def test_large_states_replace_each_other(app, writer):
     assert app.AsyncResult("t").get(timeout=30) == value
 
 
+@LARGE_MESSAGES
 def test_three_million_accents_are_echoed_with_extended_results(make_app):
     app, text = make_app(result_extended=True), "é" * 3_000_000
     request = Context(task="echo", args=[text], kwargs={}, delivery_info={})
     app.backend.mark_as_done("t", text, request)
     result = make_app().AsyncResult("t")
     assert (result.get(timeout=60), result.args) == (text, [text])
-
-
-def test_a_group_is_found_and_deleted_from_the_other_layout(app, make_app, other_layout):
-    other = make_app(other_layout)
-    app.GroupResult("g", [app.AsyncResult("a")]).save()
-    assert other.GroupResult.restore("g", app=other).results == ["a"]
-    other.GroupResult("g", [other.AsyncResult("b")]).save()
-    assert app.GroupResult.restore("g", app=app).results == ["b"]
-    app.GroupResult("g", []).delete()
-    assert other.GroupResult.restore("g", app=other) is None
 
 
 def test_a_result_past_the_limit_is_refused(writer):
@@ -123,3 +115,18 @@ def test_a_refusal_by_the_server_is_raised(writer, kubemq_broker):
     kubemq_broker.refuse_sends()
     with pytest.raises(EncodeError, match=r"was not stored\. KubeMQ refused"):
         writer.mark_as_done("t", 1)
+
+
+@pytest.mark.kubemq(max_message_bytes=2**21)
+def test_a_result_that_is_stored_can_be_read_however_near_the_server_s_limit(app, writer):
+    outcomes = set()
+    for size in range(2**21 - 1600, 2**21, 200):
+        try:
+            writer.mark_as_done(str(size), "x" * size)
+        except EncodeError as error:
+            outcomes.add("refused")
+            assert str(2**21) in str(error)
+        else:
+            outcomes.add("stored")
+            assert len(app.AsyncResult(str(size)).result) == size
+    assert outcomes == {"stored", "refused"}

@@ -15,19 +15,15 @@ from celery import states
 from celery.exceptions import CeleryError
 from kombu.exceptions import DecodeError
 
-from kubemq_celery_backend import _asyncio, _chord, _shards, _value_channel, aget
-from kubemq_celery_backend._entries import Entry, Kind
-from kubemq_celery_backend._notices import Notice, events_of, lone_event
-from kubemq_celery_backend._packs import Pack, place_of
+from kubemq_celery_backend import _asyncio, aget
+from kubemq_celery_backend._format.entries import Entry, Kind
+from kubemq_celery_backend._format.notices import Notice, events_of
+from kubemq_celery_backend._format.packs import gaps, pack, unpack
+from kubemq_celery_backend._store import claims
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.messages import Message
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*did not write")
-
-PER_TASK = pytest.mark.parametrize("layout", ["per-task"])
-SHARED = pytest.mark.parametrize("layout", ["shared"])
-
-TEXTS = ["", "0", "-1", "3", "1e999", "nan", "٢", "9" * 5000, "a/b", "\0", "final", "newer"]
+TEXTS = ["", "0", "-1", "3", "1e999", "nan", "٢", "9" * 5000, "a/b", "\0", "final", "claim"]
 VALUES = [None, True, -1, 10**400, 1.5, float("nan"), "", "\ud800", [], [[]], {}, {"a": None}]
 #: What the reader of a damaged result may get.
 CLEAR_ERRORS = (KubeMQError, DecodeError, CeleryError)
@@ -73,7 +69,7 @@ def damage(chance, message):
     elif part == "metadata":
         copy.metadata = chance.choice(TEXTS)
     else:
-        name = chance.choice([*sorted(copy.tags), "lifetime", "page", "place"])
+        name = chance.choice([*sorted(copy.tags), "lifetime", "page", "stamp"])
         copy.tags[name] = chance.choice(TEXTS)
     if not (copy.body or copy.metadata):
         copy.body = b"?"  # The server refuses a message with neither.
@@ -84,11 +80,6 @@ def state(backend, task_id):
     meta = backend._get_result_meta(KeyError("broken"), states.FAILURE, "Traceback", None)
     meta.update(result=backend.prepare_exception(meta["result"]), children=[[["c", None], None]])
     return backend.encode({**meta, "task_id": task_id}).encode()
-
-
-def on_shard_zero(prefix, count):
-    names = (f"t{n}" for n in itertools.count() if place_of(f"{prefix}t{n}").shard == 0)
-    return list(itertools.islice(names, count))
 
 
 def outcomes(app, ids):
@@ -108,89 +99,80 @@ def outcomes(app, ids):
     return asyncio.run(gather())
 
 
-def assert_only_damaged_results_suffer(app, damaged, sound):
-    found = outcomes(app, damaged + sound)
-    assert found[len(damaged) :] == [states.SUCCESS] * len(sound)
-    assert {states.FAILURE, DecodeError} <= set(found)
-
-
-@PER_TASK
-def test_damaged_results_on_their_own_channels(app, writer, client, kubemq_prefix, chance):
-    damaged = [f"d{number}" for number in range(120)]
-    for task_id in damaged:
-        entry = Entry(Kind.VALUE, state(writer, task_id), 60)
-        client.send(damage(chance, entry.to_message(kubemq_prefix + task_id)))
-    for task_id in "abcde":
-        writer.mark_as_done(task_id, 1)
-    assert_only_damaged_results_suffer(app, damaged, list("abcde"))
-
-
-@SHARED
+@pytest.mark.usefixtures("eager_packing")
 def test_damaged_results_in_an_inbox_before_and_after_packing(
-    make_app, writer, client, kubemq_prefix, chance
+    make_app, writer, client, kubemq_prefix, chance, ids, shard_channel, store
 ):
-    *damaged, before, after = on_shard_zero(kubemq_prefix, 302)
-    inbox = writer._settings.shared_channel("inbox", 0)
-    writer.mark_as_done(before, 1)
-    entries = (Entry(Kind.VALUE, state(writer, t), 60, key=kubemq_prefix + t) for t in damaged)
-    client.send_batch(damage(chance, each.to_message(inbox)) for each in entries)
-    assert_only_damaged_results_suffer(make_app(), damaged, [before])
-    assert writer._store.shards._pack(0)
-    writer.mark_as_done(after, 1)
-    assert_only_damaged_results_suffer(make_app(), damaged, [before, after])
+    damaged, sound = ids(200), store(writer, ids(1))
+    entries = (Entry(kubemq_prefix + t, Kind.VALUE, state(writer, t), 60) for t in damaged)
+    client.send_batch(damage(chance, each.to_message(shard_channel("inbox"))) for each in entries)
+    for more in (0, 8):
+        sound += store(writer, ids(more))
+        found = outcomes(make_app(), damaged + sound)
+        assert found[len(damaged) :] == [states.SUCCESS] * len(sound)
+        assert {states.FAILURE, DecodeError} <= set(found)
 
 
-@SHARED
-def test_damaged_packs_and_pages(app, writer, client, channels, kubemq_prefix, chance, monkeypatch):
-    monkeypatch.setattr(_shards, "_PACK_AT", 8)
-    monkeypatch.setattr(_shards, "_CHECK_ONE_IN", 1)
-    *sound, victim = on_shard_zero(kubemq_prefix, 10)
-    for task_id in sound:
-        writer.mark_as_done(task_id, "x" * 40_000)
-    (page,) = (name for name in channels() if "page" in name)
-    client.send_batch(damage(chance, each) for each in client.peek(page) * 20)
-    volume = writer._settings.shared_channel("volume", 0, 0)
-    # With the fingerprints of the sound results, their readers open each of these.
-    fingerprints = Pack.from_message(*client.peek(volume)).fingerprints
-    entry = Entry(Kind.VALUE, state(writer, victim), 60, sequence=3, key=kubemq_prefix + victim)
-    pack = Pack.of([entry])._replace(fingerprints=fingerprints)
-    rows = zlib.decompress(pack.contents)
-    for _ in range(100):
-        inside = pack._replace(contents=zlib.compress(damage_bytes(chance, rows)))
-        client.send_batch([inside.to_message(volume), damage(chance, pack.to_message(volume))])
-    assert [app.AsyncResult(each).result for each in sound] == ["x" * 40_000] * 9
+@pytest.mark.usefixtures("eager_packing")
+def test_noise_on_the_index_the_pages_and_the_directory(
+    make_app, writer, client, channels, chance, ids, store, stored
+):
+    written = store(writer, ids(16))
+    for name in channels():
+        for label in ("celery-index/1", "celery-body/1", "celery-directory/1", "other"):
+            for body in (chance.randbytes(20), b"[" * 5000, b"[[1]]", b"null"):
+                if any(role in name for role in ("_index_", "_directory_", "_inbox_")):
+                    client.send(Message(name, body, metadata=label))
+    written += store(writer, ids(16))
+    assert stored(make_app(), written) == written
 
 
-@SHARED
+def test_a_damaged_pack_gives_entries_or_nothing(chance):
+    messages = [Entry(f"k{n}", Kind.FINAL, b"body", 60).to_message("c") for n in range(3)]
+    _, body = pack([replace(each, timestamp=1.0) for each in messages])
+    rows = zlib.decompress(body)
+    assert list(unpack(body, "c")) == ["k0", "k1", "k2"]
+    for _ in range(500):
+        for damaged in (damage_bytes(chance, body), zlib.compress(damage_bytes(chance, rows))):
+            entries = itertools.chain(*unpack(damaged, "c").values())
+            assert all(isinstance(each.body, bytes) and each.timestamp >= -1 for each in entries)
+
+
+def test_gaps_are_the_numbers_that_no_span_covers(chance):
+    for _ in range(300):
+        starts = [chance.randrange(30) for _ in range(chance.randint(1, 5))]
+        spans, start = [(each, each + chance.randrange(6)) for each in starts], chance.randrange(9)
+        covered = {number for first, last in spans for number in range(first, last + 1)}
+        missing = [n for first, last in gaps(spans, start) for n in range(first, last + 1)]
+        assert missing == [n for n in range(start, max(covered)) if n not in covered]
+
+
 def test_damaged_notices(make_app, writer, client, kubemq_prefix, start_waiting, chance):
-    app, subject = make_app({"peek_timeout": 3600}), writer._settings.notice_channel
+    app, channel = make_app({"peek_timeout": 3600}), writer._settings.notice_channel
     waiter = start_waiting(app.AsyncResult("t").get)
-    other = Notice(f"{kubemq_prefix}other", "1", state(writer, "other"), checked=False)
-    unreadable = Notice(f"{kubemq_prefix}t", "1", b'{"status": []}', checked=True)
-    events = [*events_of(subject, [other, unreadable] * 2)]
-    events += [lone_event(subject, each) for each in (other, unreadable)]
-    for event in events * 60:
+    other = Notice(f"{kubemq_prefix}other", "1", False, state(writer, "other"))
+    unreadable = Notice(f"{kubemq_prefix}t", "1", True, b'{"status": []}')
+    for event in [*events_of(channel, [other, unreadable] * 2)] * 150:
         client.publish(damage(chance, event))
     writer.mark_as_done("t", 1)
     assert waiter.result(30) == 1
 
 
-def test_damaged_chords(app, client, relay, make_app, report, bodies, chance, monkeypatch, layout):
-    # A damaged message can pass for that of a process that died, which others wait for.
-    monkeypatch.setattr(_value_channel, "_TURN", 0.02)
-    monkeypatch.setattr(_value_channel, "_WRITER_DOUBT", 0.02)
-    monkeypatch.setattr(_chord, "LEASE", 0.2)
+def test_damaged_chords(app, client, relay, make_app, report, bodies, chance, monkeypatch):
+    # A damaged message can pass for the claim of a process that died, which others wait for.
+    monkeypatch.setattr(claims, "SECONDS", 1.0)
     sent = []
 
     def note(name, request, forward):
-        if name == "send":
-            tags = dict(request.Tags)
-            sent.append(Message(request.Channel, request.Body, tags, request.Metadata))
+        if name == "send" and "note" in request.Tags:
+            sent.append(
+                Message(request.Channel, request.Body, dict(request.Tags), request.Metadata)
+            )
         return forward()
 
     relay.on_call = note
     spied_on = make_app(url=relay.url)
-    for group in map(str, range(12 if layout == "shared" else 5)):
+    for group in map(str, range(12)):
         sent.clear()
         spied_on.backend.apply_chord((group, [app.AsyncResult("m")]), None)
         spied_on.backend.set_chord_size(group, 2)
@@ -207,11 +189,12 @@ def test_damaged_chords(app, client, relay, make_app, report, bodies, chance, mo
     assert bodies[-1] == ["sound"]
 
 
-@PER_TASK
-@pytest.mark.parametrize("lifetime", ["0", "nan", "1e9"])
-def test_no_message_locks_a_chord_for_good(app, client, report, bodies, lifetime):
-    gate = app.backend._settings.group_channel("g", "chord-gate")
-    client.send(Message(gate, b"holder", {"format": "1", "lifetime": lifetime}, "final"))
+@pytest.mark.kubemq(only="fake")
+@pytest.mark.parametrize("lifetime", [0, float("nan"), 1e9])
+def test_no_claim_holds_a_chord_for_good(app, report, bodies, lifetime, kubemq_broker):
+    key = app.backend._settings.chord_key("g")
+    app.backend._process.values.log.append(Entry(key, Kind.CLAIM, lifetime=lifetime, note="other"))
+    kubemq_broker.advance(60)
     app.backend.apply_chord(("g", []), None)
     app.backend.set_chord_size("g", 1)
     report(app, 0, 0)

@@ -4,8 +4,6 @@ from celery import states
 from kubemq_celery_common import ConfigurationError, KubeMQWarning
 from kubemq_celery_common.errors import warn_once
 
-ONE_LAYOUT = pytest.mark.parametrize("layout", ["per-task"])
-
 
 @pytest.fixture
 def apps(make_app):
@@ -42,7 +40,6 @@ def test_namespaces_count_their_own_members_of_a_chord(apps, report, bodies):
     assert bodies == [[0, 0], [1, 1], [2, 2]]
 
 
-@ONE_LAYOUT
 @pytest.mark.parametrize(
     ("config", "own", "start"),
     [
@@ -55,22 +52,20 @@ def test_namespaces_count_their_own_members_of_a_chord(apps, report, bodies):
     ],
 )
 def test_the_namespace_of_a_kubemq_broker_is_the_default(
-    make_app, channels, kubemq_prefix, config, own, start
+    make_app, own_channels, kubemq_prefix, config, own, start
 ):
     options = {"Namespace": " Prod ", "max_batch_size": 5}
     app = make_app({"namespace": own}, broker_transport_options=options, **config)
     app.backend.mark_as_done("t", 1)
-    assert channels() == [f"{start}{kubemq_prefix}t"]
+    assert own_channels() == [f"{start}{kubemq_prefix}t"]
 
 
-@ONE_LAYOUT
 def test_a_bad_namespace_of_the_broker_is_refused(make_app):
     app = make_app(broker="kubemq://", broker_transport_options={"namespace": "a.b"})
     with pytest.raises(ConfigurationError, match="'namespace' must be"):
         app.backend.get_state("t")
 
 
-@ONE_LAYOUT
 @pytest.mark.filterwarnings("error")
 def test_a_key_prefix_gets_a_warning_unless_there_is_a_namespace(make_app):
     warn_once.cache_clear()

@@ -6,16 +6,12 @@ from datetime import timedelta
 
 import pytest
 from celery import states
+from celery.app.task import Context
+from celery.backends.base import BaseKeyValueStoreBackend
 from celery.exceptions import SoftTimeLimitExceeded, TimeoutError
 
-from kubemq_celery_backend import _value_channel
-from kubemq_celery_common import ConnectionFailed, KubeMQError, KubeMQWarning
+from kubemq_celery_common import KubeMQWarning
 from kubemq_celery_common.errors import warn_once
-from kubemq_celery_common.messages import Message
-
-
-def record(channel, kind, body=b"", version="1"):
-    return Message(channel, body, {"format": version}, kind)
 
 
 def test_an_unknown_task_is_pending(app):
@@ -28,15 +24,6 @@ def test_a_result_can_be_read_any_number_of_times(make_app, writer):
     writer.mark_as_done("t", 10)
     assert [make_app().AsyncResult("t").get(timeout=10) for _ in range(5)] == [10] * 5
     assert writer.task_result_exists("t")
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_a_result_is_one_message_on_the_channel_of_its_task(writer, client, kubemq_prefix):
-    writer.mark_as_started("t")
-    writer.mark_as_done("t", 10)
-    (message,) = client.peek(f"{kubemq_prefix}t")
-    assert (message.metadata, message.tags) == ("final", {"format": "1", "lifetime": "86400.0"})
-    assert writer.decode(message.body)["result"] == 10
 
 
 def test_a_reader_sees_each_state_once_it_is_stored(app, make_app):
@@ -73,14 +60,6 @@ def test_busy_readers_never_see_a_step_back(make_app, writer, pool):
         assert seen[-1] == 60
 
 
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_progress_leaves_only_the_latest_state(writer, client, kubemq_prefix):
-    for step in range(100):
-        writer.store_result("t", step, "PROGRESS")
-    kept = [each for each in client.peek(f"{kubemq_prefix}t", 100) if each.metadata != "marker"]
-    assert [writer.decode(each.body)["result"] for each in kept] == [99]
-
-
 def test_a_success_outlasts_later_states(app, writer):
     writer.mark_as_done("t", 1)
     writer.mark_as_started("t")
@@ -110,139 +89,12 @@ def test_racing_writers_never_leave_a_task_without_a_state(app, writer, together
     assert app.AsyncResult("t").info[1] == 14
 
 
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_the_next_writer_finishes_for_one_that_died(app, writer, client, kubemq_prefix):
-    writer.mark_as_started("t")
-    success = writer.encode({"status": states.SUCCESS, "result": 5}).encode()
-    client.send(record(f"{kubemq_prefix}t", "final", success))
-    writer.mark_as_failure("t", KeyError("worker lost"))
-    assert app.AsyncResult("t").get(timeout=10) == 5
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_a_success_that_was_stored_twice_is_read_and_forgotten_once(
-    make_app, writer, client, kubemq_prefix
-):
-    writer.mark_as_done("t", 1)
-    client.send(*client.peek(f"{kubemq_prefix}t"))
-    assert make_app().AsyncResult("t").get(timeout=10) == 1
-    make_app().AsyncResult("t").forget()
-    assert make_app().AsyncResult("t").state == states.PENDING
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_a_write_gets_past_any_number_of_markers(app, writer, client, kubemq_prefix):
-    writer.mark_as_started("t")
-    client.send_batch(record(f"{kubemq_prefix}t", "marker") for _ in range(140))
-    writer.mark_as_done("t", 5)
-    assert app.AsyncResult("t").result == 5
-
-
 def test_a_forgotten_task_is_pending_and_its_id_can_be_used_again(make_app, writer):
     writer.mark_as_done("t", 1)
     make_app().AsyncResult("t").forget()
     assert make_app().AsyncResult("t").state == states.PENDING
     writer.mark_as_done("t", 2)
     assert make_app().AsyncResult("t").result == 2
-
-
-def test_reads_create_nothing(app, channels):
-    for number in range(300):
-        assert app.AsyncResult(f"made-up-{number}").state == states.PENDING
-    result = app.AsyncResult("unknown")
-    result.forget()
-    with pytest.raises(TimeoutError):
-        result.get(timeout=0.1)
-    assert not app.backend.task_result_exists("unknown")
-    assert app.GroupResult.restore("unknown", app=app) is None
-    app.GroupResult("unknown", []).delete()
-    assert channels() == []
-
-
-@pytest.mark.kubemq(only="fake", retention_seconds=60)
-def test_reading_an_old_id_stores_nothing(app, writer, kubemq_broker):
-    writer.mark_as_started("t")
-    writer.mark_as_done("t", "x" * 100_000)
-    kubemq_broker.advance(61)
-    assert app.AsyncResult("t").state == states.PENDING
-    app.AsyncResult("t").forget()
-    assert kubemq_broker.waiting() == []
-
-
-def test_a_loop_over_a_group_takes_few_surveys_and_the_next_is_fresh(make_app, writer, relay):
-    calls = []
-    relay.on_call = lambda name, request, forward: calls.append(name) or forward()
-    app = make_app(url=relay.url)
-    group = app.GroupResult("g", [app.AsyncResult(str(number)) for number in range(200)])
-    assert group.completed_count() == 0
-    assert calls.count("survey") < 50
-    writer.mark_as_done("0", 0)
-    assert group.completed_count() == 1
-
-
-def test_a_task_can_move_between_layouts(app, make_app, writer, other_layout):
-    other = make_app(other_layout).backend
-    steps = [(writer, states.STARTED), (other, "PROGRESS"), (writer, "MORE"), (other, "SUCCESS")]
-    for backend, state in steps:
-        backend.store_result("t", None, state)
-        assert [each.get_task_meta("t", False)["status"] for each in (writer, other)] == [state] * 2
-    writer.mark_as_failure("t", KeyError())
-    assert app.AsyncResult("t").state == states.SUCCESS
-    app.AsyncResult("t").forget()
-    assert [each.get_state("t") for each in (writer, other)] == [states.PENDING] * 2
-    writer.mark_as_done("t", 2)
-    assert other.get_result("t") == 2
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-@pytest.mark.parametrize(
-    "later", [["SUCCESS"], ["FAILURE"], ["PROGRESS"], ["PROGRESS", "SUCCESS"]], ids="-".join
-)
-def test_a_state_stands_against_a_writer_that_stalled_and_then_died(
-    app, make_app, writer, relay, stall_removal, pool, monkeypatch, later
-):
-    monkeypatch.setattr(_value_channel, "_TURN", 0.1)
-    writer.mark_as_started("t")
-    slow = make_app({"retry_policy": {"max_retries": 0}}, url=relay.url).backend
-    stall = stall_removal(then_die=True)
-    stalled = pool.submit(slow.store_result, "t", None, "SLOW")
-    assert stall.reached.wait(30)
-    for state in later:
-        writer.store_result("t", KeyError() if state == "FAILURE" else None, state)
-    stall.resume.set()
-    stalled.exception(30)
-    assert app.AsyncResult("t").state == later[-1]
-    app.AsyncResult("t").forget()
-    assert app.AsyncResult("t").state == states.PENDING
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_a_write_that_gets_nowhere_ends(make_app, writer, relay, monkeypatch):
-    monkeypatch.setattr(_value_channel, "_TURN", 0.1)
-    writer.mark_as_started("t")
-    relay.on_call = lambda name, request, forward: b"" if name == "take" else forward()
-    options = {"connection_timeout": 0.5, "retry_policy": {"timeout": 0.1}}
-    with pytest.raises(ConnectionFailed, match=r"did not end within 0\.8 s"):
-        make_app(options, url=relay.url).backend.mark_as_done("t", 1)
-
-
-def test_a_time_limit_strikes_only_once_the_write_is_over(app, make_app, relay):
-    def strike(number, frame):
-        raise SoftTimeLimitExceeded
-
-    def signal_meanwhile(name, request, forward):
-        os.kill(os.getpid(), signal.SIGUSR1)
-        return forward()
-
-    relay.on_call = signal_meanwhile
-    before = signal.signal(signal.SIGUSR1, strike)
-    try:
-        for step in range(2):
-            with pytest.raises(SoftTimeLimitExceeded):
-                make_app(url=relay.url).backend.store_result("t", step, "PROGRESS")
-            assert (app.AsyncResult("t").info, signal.getsignal(signal.SIGUSR1)) == (step, strike)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
 
 
 def test_two_ids_never_share_a_result(app, writer):
@@ -264,15 +116,6 @@ def test_prefixes_keep_deployments_apart(make_app, writer, kubemq_prefix):
     writer.mark_as_done("t", 1)
     other = make_app({"result_channel_prefix": f"{kubemq_prefix}other-"})
     assert other.AsyncResult("t").state == states.PENDING
-
-
-@pytest.mark.parametrize(
-    ("version", "complaint"), [("3", "format 3.*Upgrade"), ("", "did not write")]
-)
-def test_an_unknown_format_is_refused(app, client, kubemq_prefix, version, complaint):
-    client.send(record(f"{kubemq_prefix}t", "final", b"{}", version))
-    with pytest.raises(KubeMQError, match=complaint):
-        app.AsyncResult("t").get(timeout=10)
 
 
 @pytest.mark.filterwarnings("ignore:result_expires asks")
@@ -323,13 +166,141 @@ def test_a_task_that_outlives_retention_still_gets_its_result(app, writer, kubem
     assert app.AsyncResult("t").result == 1
 
 
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_readers_that_arrive_together_all_see_the_result(
-    app, writer, client, kubemq_prefix, together
-):
+def test_readers_that_arrive_together_all_see_the_result(make_app, writer, together):
     # The first peeks on a channel are not served in turn, and may hide it from each other.
-    success = writer.encode({"status": states.SUCCESS, "result": 5}).encode()
-    for task_id in map(str, range(20)):
-        client.send(record(f"{kubemq_prefix}{task_id}", "final", success))
-        metas = together(lambda t: app.backend.get_task_meta(t, cache=False), [task_id] * 8)
-        assert [meta["result"] for meta in metas] == [5] * 8
+    for task_id in map(str, range(8)):
+        writer.mark_as_done(task_id, 5)
+        assert together(lambda t: make_app().backend.get_result(t), [task_id] * 8) == [5] * 8
+
+
+def test_unknown_ids_take_no_channels_beyond_the_fixed_ones(app, channels):
+    for number in range(100):
+        assert app.AsyncResult(f"made-up-{number}").state == states.PENDING
+        app.AsyncResult(f"made-up-{number}").forget()
+    with pytest.raises(TimeoutError):
+        app.AsyncResult("unknown").get(timeout=0.1)
+    assert not app.backend.task_result_exists("unknown")
+    assert app.GroupResult.restore("unknown", app=app) is None
+    app.GroupResult("unknown", []).delete()
+    assert len(channels()) <= 17
+    assert all("_log_inbox_" in name or "_log_directory_" in name for name in channels())
+
+
+def test_progress_with_no_state_is_read_as_on_redis(app, make_app, start_waiting):
+    @make_app().task(bind=True, shared=False)
+    def task(self):
+        pass
+
+    task.update_state("t", meta={"done": 1})
+    result = app.AsyncResult("t")
+    assert (result.ready(), result.state, result.info) == (False, None, {"done": 1})
+    waiter = start_waiting(result.get)
+    task.update_state("t", meta={"done": 2})
+    task.backend.mark_as_done("t", 3)
+    assert waiter.result(30) == 3
+
+
+def test_many_states_are_read_as_airflow_does(app, make_app, writer, relay, calls):
+    writer.mark_as_started("begun")
+    for number in range(100):
+        writer.mark_as_done(str(number), number)
+    backend, ids = make_app(url=relay.url).backend, ["begun", "unknown", *map(str, range(100)), "0"]
+    assert isinstance(backend, BaseKeyValueStoreBackend)
+    values = backend.mget([backend.get_key_for_task(each) for each in ids])
+    metas = [value and backend.decode_result(value) for value in values]
+    assert [meta and meta["task_id"] for meta in metas] == ["begun", None, *ids[2:]]
+    assert [meta["result"] for meta in metas[2:]] == [*range(100), 0]
+    assert "QueuesInfo" not in calls
+    assert backend.mget([]) == []
+
+
+def test_any_key_can_be_set_read_and_deleted(app, writer):
+    for key in (b"plain", "any text: \u00e9 *"):
+        writer.set(key, "one")
+        writer.set(key, b"two")
+        assert app.backend.get(key) == b"two"
+        writer.delete(key)
+        assert app.backend.get(key) is None
+
+
+def test_a_loop_over_a_group_reads_few_times_and_the_next_is_fresh(make_app, writer, relay, calls):
+    app = make_app(url=relay.url)
+    group = app.GroupResult("g", [app.AsyncResult(str(number)) for number in range(400)])
+    assert group.completed_count() == 0
+    assert calls.count("peek") < 200
+    writer.mark_as_done("0", 0)
+    assert group.completed_count() == 1
+
+
+def test_revoking_many_ids_takes_about_one_call_each(make_app, writer, relay, calls, own_channels):
+    from celery.worker import control, state
+
+    app, ids = make_app(url=relay.url), [f"revoked-{number}" for number in range(300)]
+    writer.mark_as_started(ids[0])
+    try:
+        control.revoke(type("State", (), {"app": app}), ids)
+    finally:
+        state.revoked.clear()
+    assert len(calls) < 2.5 * len(ids)
+    assert [writer.get_state(each) for each in ids[:3]] == ["STARTED", "REVOKED", "REVOKED"]
+    assert own_channels() == []
+
+
+def test_polls_are_answered_from_notices_until_the_state_changes(
+    make_app, writer, relay, calls, kubemq_broker
+):
+    result = make_app({"peek_timeout": 3600}, url=relay.url).AsyncResult("t")
+
+    def polls_are_free():
+        before = len(calls)
+        return not any(result.ready() for _ in range(10)) and len(calls) == before
+
+    kubemq_broker.wait_for(polls_are_free, 30)
+    result.backend.mark_as_started("t")
+    assert result.state == states.STARTED
+    kubemq_broker.wait_for(polls_are_free, 30)
+    writer.mark_as_done("t", 1)
+    kubemq_broker.wait_for(result.ready)
+
+
+@pytest.fixture
+def time_limit():
+    """Handle the signal of Celery's soft time limit as a pool's child does."""
+
+    def strike(number, frame):
+        raise SoftTimeLimitExceeded
+
+    before = signal.signal(signal.SIGUSR1, strike)
+    yield lambda: os.kill(os.getpid(), signal.SIGUSR1)
+    assert signal.signal(signal.SIGUSR1, before) is strike
+
+
+@pytest.mark.parametrize("stalled", [False, True])
+def test_a_time_limit_strikes_as_soon_as_one_call_has_ended(
+    app, make_app, relay, time_limit, stalled
+):
+    backend, calls = make_app({"connection_timeout": 0.5}, url=relay.url).backend, []
+    backend.store_result("t", 0, "PROGRESS")
+    over = threading.Event()
+
+    def signal_meanwhile(name, request, forward):
+        if name == "send":
+            calls.append(name)
+            time_limit()
+        return over.wait(30) and b"" if stalled else forward()
+
+    relay.on_call = signal_meanwhile
+    with pytest.raises(SoftTimeLimitExceeded):
+        backend.store_result("t", 1, "PROGRESS")
+    over.set()
+    assert (calls, app.AsyncResult("t").info) == (["send"], 0 if stalled else 1)
+
+
+def test_a_chord_s_member_keeps_its_result_for_as_long_as_the_chord_may_last(
+    app, make_app, kubemq_broker
+):
+    backend = make_app(result_expires=0.2, result_chord_expires=600).backend
+    backend.store_result("member", 1, states.SUCCESS, request=Context(chord="body"))
+    backend.mark_as_done("plain", 1)
+    kubemq_broker.wait_for(lambda: app.AsyncResult("plain").state == states.PENDING)
+    assert app.AsyncResult("member").result == 1

@@ -1,4 +1,5 @@
 import multiprocessing
+import os
 import subprocess
 import sys
 import threading
@@ -70,38 +71,18 @@ def test_the_notices_of_a_chord_s_members_are_gathered_and_all_heard(
 EXITING_PROGRAM = """
 import sys, celery.app.task
 
-options = {"result_channel_prefix": sys.argv[2], "result_layout": "shared"}
+options = {"result_channel_prefix": sys.argv[2]}
 backend = celery.Celery(backend=sys.argv[1], result_backend_transport_options=options).backend
 backend.store_result("t", 1, "SUCCESS", request=celery.app.task.Context(chord="body"))
 """
 
 
-@pytest.mark.parametrize("layout", ["shared"])
 def test_a_gathered_notice_is_sent_before_its_process_exits(
     make_app, kubemq_url, kubemq_prefix, start_waiting
 ):
     waiter = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get)
     subprocess.run([sys.executable, "-c", EXITING_PROGRAM, kubemq_url, kubemq_prefix], check=True)
     assert waiter.result(30) == 1
-
-
-@pytest.mark.parametrize("layout", ["per-task"])
-def test_a_success_is_read_as_soon_as_it_is_heard_of(
-    app, make_app, writer, relay, stall_removal, pool, start_waiting
-):
-    writer.mark_as_started("t")
-    waiter, stall = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get), stall_removal()
-    write = pool.submit(make_app(url=relay.url).backend.mark_as_done, "t", 1)
-    assert stall.reached.wait(30)
-    assert (waiter.result(30), app.AsyncResult("t").state) == (1, "SUCCESS")
-    stall.resume.set()
-    write.result(30)
-
-
-def test_a_waiter_is_told_of_a_result_in_the_other_layout(make_app, other_layout, start_waiting):
-    waiter = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get)
-    make_app(other_layout).backend.mark_as_done("t", 10)
-    assert waiter.result(30) == 10
 
 
 def test_waiting_for_a_task_that_was_just_sent_reads_nothing(
@@ -113,7 +94,7 @@ def test_waiting_for_a_task_that_was_just_sent_reads_nothing(
     result = app.send_task("elsewhere")
     writer.mark_as_done(result.id, 1)
     assert result.get(timeout=30) == 1
-    assert not {"survey", "peek"} & set(calls)
+    assert "peek" not in calls
     writer.mark_as_done("other", 2)
     assert other.result(30) == 2
 
@@ -287,7 +268,7 @@ GEVENT_PROGRAM = """
 from gevent import monkey; monkey.patch_all()
 import sys, gevent, gevent.event, celery
 
-options = {"result_channel_prefix": sys.argv[2], "result_layout": sys.argv[3]}
+options = {"result_channel_prefix": sys.argv[2]}
 backend = "kubemq_celery_backend:KubeMQResultBackend+" + sys.argv[1]
 app = celery.Celery(backend=backend, result_backend_transport_options=options)
 called = gevent.event.AsyncResult()
@@ -298,7 +279,78 @@ print(sum(waiter.get() for waiter in waiters), called.get(timeout=60))
 """
 
 
-def test_greenlets_wait_together_and_callbacks_run_unprompted(kubemq_url, kubemq_prefix, layout):
-    command = [sys.executable, "-c", GEVENT_PROGRAM, kubemq_url, kubemq_prefix, layout]
+def test_greenlets_wait_together_and_callbacks_run_unprompted(kubemq_url, kubemq_prefix):
+    command = [sys.executable, "-c", GEVENT_PROGRAM, kubemq_url, kubemq_prefix]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.stdout.split() == ["5050", "0"], done.stderr
+
+
+@pytest.fixture
+def sender(make_app, writer, start_waiting):
+    """An app that is listening as it sends. Its `hear_all` returns once notices have arrived."""
+    app = make_app(NEVER_PEEK_AGAIN)
+    last = start_waiting(app.AsyncResult("last").get)
+    app.hear_all = lambda: (writer.mark_as_done("last", None), last.result(30))
+    return app
+
+
+@pytest.mark.parametrize("by_sender", [True, False])
+def test_the_sender_waits_again_for_a_result_that_was_forgotten(
+    sender, make_app, writer, by_sender
+):
+    result = sender.send_task("elsewhere")
+    writer.mark_as_done(result.id, 1)
+    (sender if by_sender else make_app()).AsyncResult(result.id).forget()
+    sender.hear_all()
+    with pytest.raises(TimeoutError):
+        result.get(timeout=0.1)
+
+
+def test_a_task_that_succeeds_twice_has_one_result_everywhere(sender, app, writer):
+    result = sender.send_task("elsewhere")
+    writer.mark_as_done(result.id, "first")
+    writer.mark_as_done(result.id, "second")
+    sender.hear_all()
+    assert result.get(timeout=30) == app.AsyncResult(result.id).get(timeout=30) == "first"
+
+
+@pytest.mark.parametrize("task_id", ["chosen", None])
+def test_an_id_that_is_sent_again_keeps_its_first_result(sender, writer, task_id):
+    task_id = task_id or sender.send_task("elsewhere").id
+    writer.mark_as_done(task_id, "first")
+    assert sender.AsyncResult(task_id).get(timeout=30) == "first"
+    result = sender.send_task("elsewhere", task_id=task_id)
+    writer.mark_as_done(task_id, "second")
+    sender.hear_all()
+    assert result.get(timeout=30) == "first"
+
+
+def test_a_second_delivery_s_success_is_not_trusted_if_the_first_notice_was_lost(
+    sender, make_app, writer, relay
+):
+    result = sender.send_task("elsewhere")
+    relay.on_call = lambda name, request, forward: b"" if name == "event" else forward()
+    make_app(url=relay.url).backend.mark_as_done(result.id, "first")
+    writer.mark_as_done(result.id, "second", Context(delivery_info={"redelivered": True}))
+    sender.hear_all()
+    assert result.get(timeout=30) == "first"
+
+
+def test_a_fork_does_not_wait_for_notices_to_be_sent(make_app, relay):
+    sending, forked = threading.Event(), threading.Event()
+
+    def hold_events(name, request, forward):
+        if name == "event":
+            sending.set()
+            forked.wait(60)
+        return forward()
+
+    backend = make_app({"connection_timeout": 60}, url=relay.url).backend
+    relay.on_call = hold_events
+    backend.store_result("t", 1, "SUCCESS", request=Context(chord="body"))
+    assert sending.wait(30)
+    if not (child := os.fork()):
+        os._exit(0)
+    assert any(each.name == "kubemq-notices" for each in threading.enumerate())
+    forked.set()
+    os.waitpid(child, 0)

@@ -13,11 +13,10 @@ from celery.result import AsyncResult, ResultSet, assert_will_not_block
 from kubemq_celery_common import ConnectionFailed
 
 from ._backend import KubeMQResultBackend
-from ._listener import listener_for
-from ._notices import Notice
-from ._store import Store, Value
-from ._sweeps import end_sweep
-from ._watchlist import Finished, Watchlist
+from ._format.notices import Notice
+from ._values import Value, Values
+from ._wait.freshness import note_news
+from ._wait.watchlist import Finished, Watchlist
 
 #: Seconds past the timeout that a read may take, so that a timeout of 0 still finds a result.
 _LAST_READ = 1.0
@@ -53,10 +52,10 @@ async def _wait(wanted: list[Any], earlier: list[Any], timeout: float, stop: boo
     nodes: dict[str, list[Any]] = {}
     for node in (*earlier, *wanted):
         if not node._cache:
-            nodes.setdefault(backend._settings.task_channel(node.id), []).append(node)
-    left = {backend._settings.task_channel(node.id) for node in wanted} & nodes.keys()
+            nodes.setdefault(backend._settings.task_key(node.id), []).append(node)
+    left = {backend._settings.task_key(node.id) for node in wanted} & nodes.keys()
     watchlist = backend._watchlist(nodes, timeout=timeout)
-    with contextlib.closing(_Wait(backend._store, watchlist)) as wait:
+    with contextlib.closing(_Wait(backend._process.values, watchlist)) as wait:
         while left:
             if watchlist.overdue:
                 raise watchlist.timeout_error()
@@ -66,16 +65,16 @@ async def _wait(wanted: list[Any], earlier: list[Any], timeout: float, stop: boo
                     node._maybe_set_cache(dict(meta))
                 if stop and meta["status"] in states.PROPAGATE_STATES:
                     left.clear()
-    end_sweep()
+    note_news()
 
 
 class _Wait:
-    def __init__(self, store: Store, watchlist: Watchlist) -> None:
+    def __init__(self, store: Values, watchlist: Watchlist) -> None:
         self._store, self._list = store, watchlist
         self._loop = asyncio.get_running_loop()
         self._notices: list[Notice | None] = []
         self._wake = asyncio.Event()
-        self._listener = listener_for(store.client, store.settings.notice_channel)
+        self._listener = store.listener
         watchlist.doubt(self._listener.join(self._hear, watchlist.pending))
 
     def close(self) -> None:
@@ -128,10 +127,10 @@ _Outcome = tuple[dict[str, Value], Exception | None]
 class _Batch:
     """The reads of many waiters, done as one. A loop's batches take turns on one thread."""
 
-    _latest: "dict[tuple[asyncio.AbstractEventLoop, Store], _Batch]" = {}  # noqa: RUF012
+    _latest: "dict[tuple[asyncio.AbstractEventLoop, Values], _Batch]" = {}  # noqa: RUF012
 
     @classmethod
-    def join(cls, store: Store, keys: Iterable[str], since: float) -> "asyncio.Task[_Outcome]":
+    def join(cls, store: Values, keys: Iterable[str], since: float) -> "asyncio.Task[_Outcome]":
         place = asyncio.get_running_loop(), store
         batch = cls._latest.get(place)
         if batch is None or batch._begun or batch._task.done():
@@ -142,7 +141,7 @@ class _Batch:
 
     def __init__(
         self,
-        place: tuple[asyncio.AbstractEventLoop, Store],
+        place: tuple[asyncio.AbstractEventLoop, Values],
         previous: "asyncio.Task[_Outcome] | None",
     ) -> None:
         self._place, self._store = place, place[1]
@@ -163,11 +162,11 @@ class _Batch:
 
     def _read(self) -> _Outcome:
         store, values = self._store, {}
-        listener = listener_for(store.client, store.settings.notice_channel)
+        listener = store.listener
         since = self._since if listener.active else math.inf
         try:
             listener.connect()
-            for key, value in store.read(self._keys, store.surveyor.survey(since)):
+            for key, value in store.read(self._keys, since):
                 values[key] = value
         except Exception as error:  # noqa: BLE001 - raised in each waiter that it concerns
             return values, error

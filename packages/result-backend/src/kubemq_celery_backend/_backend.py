@@ -1,14 +1,16 @@
-"""Celery's result backend interface, on top of the store, notices and chords."""
+"""Celery's result backend interface, on top of values, waits and chords."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Container, Iterable, Iterator
+import os
+import time
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from celery import maybe_signature, states
-from celery.backends.base import BaseBackend
+from celery.backends.base import KeyValueStoreBackend
 from celery.exceptions import ChordError
 from celery.result import GroupResult, ResultSet, allow_join_result, result_from_tuple
 from kombu.exceptions import DecodeError, EncodeError
@@ -22,20 +24,18 @@ from kubemq_celery_common import (
     Refused,
     values,
 )
-from kubemq_celery_common.client import Client
-from kubemq_celery_common.errors import warn_once
-from kubemq_celery_common.signals import uninterrupted
+from kubemq_celery_common.errors import TooLarge, warn_once
 
-from ._callbacks import Callbacks
-from ._chord_log import Part, Tally
-from ._chords import Chords
-from ._entries import Entry, Kind
-from ._listener import listener_for
+from ._chords import Chords, Header
+from ._format.entries import Entry, Kind, new_id
+from ._format.tally import line
 from ._settings import BackendSettings
-from ._store import Store
-from ._sweeps import Sweeps, end_sweep
-from ._waiting import Wait
-from ._watchlist import Meta, Watchlist
+from ._store.log import Recovering
+from ._values import Values
+from ._wait.blocking import Wait
+from ._wait.callbacks import Callbacks
+from ._wait.freshness import Reader
+from ._wait.watchlist import Meta, Watchlist
 
 logger = logging.getLogger(__package__)
 
@@ -43,14 +43,23 @@ T = TypeVar("T")
 
 #: Seconds after which a write is not tried again, unless ``retry_policy`` says otherwise.
 _RETRY_TIMEOUT = 120
+_RECOVERY_PAUSE = 0.5
 
 
 class ResultNotStored(EncodeError):  # type: ignore[misc]
     """A state is too large, or was refused. Celery fails a task whose result it cannot encode."""
 
 
-class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
-    """Keeps results on a KubeMQ channel for each task, or with ``result_layout`` on shared ones.
+class _Process(NamedTuple):
+    """The parts that have locks or threads, which a forked child must not inherit."""
+
+    values: Values
+    reader: Reader
+    chords: Chords
+
+
+class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
+    """Keeps task states, saved groups and chords on KubeMQ.
 
     The URL is ``kubemq[+tls]://[:token@]host[:port]``, and the options are read from
     ``result_backend_transport_options``. Threads and forked processes may share an instance.
@@ -65,13 +74,11 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         super().__init__(app, url=url, **kwargs)
         self.thread_safe = True
         self._settings = BackendSettings.of_app(url or "kubemq://", app.conf)
-        self._store = Store(Client(self._settings), self._settings)
-        self._sweeps = Sweeps(self._store)
-        self._chords = Chords(self._store, self._persist)
+        self._processes: dict[int, _Process] = {}
         self._callbacks = Callbacks(self)
         options = app.conf.result_backend_transport_options or {}
         self.retry_policy = {
-            **BaseBackend.retry_policy,
+            **KeyValueStoreBackend.retry_policy,
             "timeout": _RETRY_TIMEOUT,
             **options.get("retry_policy", {}),
         }
@@ -82,6 +89,22 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             if failures is None
             else self._read_lifetime("result_failure_expires", failures)
         )
+        chords = app.conf.get("result_chord_expires")
+        self._chord_lifetime = (
+            None if chords is None else self._read_lifetime("result_chord_expires", chords)
+        )
+
+    def _add_global_keyprefix(self) -> None:
+        """Keys have no such prefix here. The settings warn of one."""
+
+    @property
+    def _process(self) -> _Process:
+        if not (process := self._processes.get(os.getpid())):
+            values = Values(self._settings)
+            chords = Chords(values.log, self._persist, self._chord_lifetime or math.inf)
+            process = _Process(values, Reader(values), chords)
+            process = self._processes.setdefault(os.getpid(), process)
+        return process
 
     def __reduce__(self, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         return super().__reduce__(
@@ -110,56 +133,83 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
     ) -> Any:
         meta = self._get_result_meta(result, state, traceback, request)
         try:
-            # It is the body of a chord that is waited for, not its members.
-            self._store_meta(task_id, meta, urgent=not getattr(request, "chord", None))
+            self._store_meta(task_id, meta, request)
         except ResultNotStored as error:
             if state not in states.EXCEPTION_STATES:
                 raise
             # Celery has nothing left to try after a failure, so the task would stay PENDING.
             logger.error("%s", error)
             stand_in = self.prepare_exception(EncodeError(str(error)))
-            self._store_meta(task_id, self._get_result_meta(stand_in, state, None, None))
+            self._store_meta(task_id, self._get_result_meta(stand_in, state, None, None), request)
         return result
 
-    # A time limit that struck halfway would leave the next writer to wait for this one.
-    @uninterrupted()
-    def _store_meta(self, task_id: str, meta: Meta, *, urgent: bool = True) -> None:
-        state, channel = meta["status"], self._settings.task_channel(task_id)
-        # As on Celery's other backends, a success outlasts whatever a second delivery reports.
-        kind = Kind.FINAL if state == states.SUCCESS else Kind.VALUE
+    def _store_meta(self, task_id: str, meta: Meta, request: Any) -> None:
+        state, key = meta["status"], self._settings.task_key(task_id)
+        in_chord = bool(getattr(request, "chord", None))
         lifetime = self._failure_lifetime if state == states.FAILURE else self._lifetime
+        if in_chord and lifetime and self._chord_lifetime is not None:
+            lifetime = self._chord_lifetime and max(lifetime, self._chord_lifetime)
         what = f"The {state} state of task {task_id}"
         body = self._encode_within_limit({**meta, "task_id": bytes_to_str(task_id)}, what)
+        # As on Celery's other backends, a success outlasts whatever a second delivery reports.
+        entry = Entry(key, Kind.FINAL if state == states.SUCCESS else Kind.VALUE, body, lifetime)
+        redelivered = (getattr(request, "delivery_info", None) or {}).get("redelivered")
+        doubtful = state in states.READY_STATES and bool(redelivered or state != states.SUCCESS)
+        values, reader, _ = self._process
         try:
-            entry = Entry(kind, body, lifetime)
-            self._write(channel, entry, lasting=state in states.READY_STATES, urgent=urgent)
+            # It is the body of a chord that is waited for, not its members.
+            self._persist(lambda: values.write(entry, urgent=not in_chord, doubtful=doubtful))
         except Refused as error:
             raise ResultNotStored(f"{what} was not stored. {error}") from error
+        # One revoke command would otherwise spend the whole budget on tasks that never ran.
+        unseen = state == states.REVOKED and request is None
+        values.copy(entry, outcome=state in states.READY_STATES and not unseen)
+        reader.note_write(key, task_id)
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
-        body = self._read(self._settings.task_channel(task_id))
+        body = self._read(self._settings.task_key(task_id), task_id)
         return self._decode_state(body) if body else {"status": states.PENDING, "result": None}
 
     def task_result_exists(self, task_id: str) -> bool:
-        return bool(self._read(self._settings.task_channel(task_id)))
-
-    def _forget(self, task_id: str) -> None:
-        self._erase(self._settings.task_channel(task_id))
-
-    # Saved groups
-
-    def _save_group(self, group_id: str, result: Any) -> Any:
-        body = self._encode_within_limit({"result": result.as_tuple()}, f"The group {group_id}")
-        entry = Entry(Kind.RESET, body, self._lifetime)
-        self._write(self._settings.group_channel(group_id), entry, lasting=True)
-        return result
+        return bool(self._read(self._settings.task_key(task_id)))
 
     def _restore_group(self, group_id: str) -> Meta | None:
-        body = self._read(self._settings.group_channel(group_id))
+        body = self._read(self._settings.group_key(group_id))
         return {"result": self._decode_group(body)} if body else None
 
-    def _delete_group(self, group_id: str) -> None:
-        self._erase(self._settings.group_channel(group_id))
+    def _check_round_trip(self) -> None:
+        """Write, read and erase a value, for ``celery kubemq doctor``. It raises if that fails."""
+        entry = Entry(self._settings.group_key("doctor", new_id()), Kind.VALUE, b"check", 60)
+        self._process.values.write(entry)
+        if self._read(entry.key) != entry.body:
+            raise Refused("KubeMQ confirmed a result, but does not show it")
+        self._process.values.erase(entry.key)
+
+    # Keys and values
+
+    def get_key_for_task(self, task_id: str, key: str = "") -> bytes:
+        return self._settings.task_key(task_id).encode() + ensure_bytes(key)  # type: ignore[no-any-return]
+
+    def get_key_for_group(self, group_id: str, key: str = "") -> bytes:
+        return self._settings.group_key(group_id).encode() + ensure_bytes(key)  # type: ignore[no-any-return]
+
+    def get(self, key: str | bytes) -> bytes | None:
+        return self._read(bytes_to_str(key)) or None
+
+    def mget(self, keys: Iterable[str | bytes]) -> list[bytes | None]:
+        names = [bytes_to_str(each) for each in keys]
+        found = self._patiently(lambda: dict(self._process.values.read(dict.fromkeys(names))))
+        return [found[each].body or None for each in names]
+
+    def set(self, key: str | bytes, value: str | bytes) -> None:
+        body = self._within_limit(ensure_bytes(value), f"The value of {bytes_to_str(key)}")
+        entry = Entry(bytes_to_str(key), Kind.VALUE, body, self._lifetime)
+        self._persist(lambda: self._process.values.write(entry))
+        self._process.reader.note_write(entry.key, None)
+
+    def delete(self, key: str | bytes) -> None:
+        self._persist(lambda: self._process.values.erase(bytes_to_str(key)))
+        self._process.reader.note_write(bytes_to_str(key), None)
 
     # Waiting
 
@@ -168,11 +218,10 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         return True
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
-        listener = listener_for(self._store.client, self._settings.notice_channel)
-        listener.expect(self._settings.task_channel(task_id))
+        self._process.values.listener.expect(self._settings.task_key(task_id))
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
-        self._sweeps.add_member(self._settings.task_channel(result.id), result)
+        self._process.reader.add_member(self._settings.task_key(result.id), result)
         self._callbacks.add(result, weak)
         return result
 
@@ -218,11 +267,11 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         interval = 0.5 if interval is None else interval
         timeout = math.inf if timeout is None else timeout
         last_poll = (max_iterations - 1) * interval if max_iterations else math.inf
-        ids = {self._settings.task_channel(task_id): task_id for task_id in task_ids}
+        ids = {self._settings.task_key(task_id): task_id for task_id in task_ids}
         watchlist = self._watchlist(
             ids, timeout=min(timeout, last_poll), on_message=on_message, ready_states=READY_STATES
         )
-        for key, meta in Wait(self._store, watchlist, interval, on_interval):
+        for key, meta in Wait(self._process.values, watchlist, interval, on_interval):
             yield ids[key], meta
         if watchlist.pending and timeout <= last_poll:
             raise watchlist.timeout_error()
@@ -234,41 +283,46 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
 
     def apply_chord(self, header_result_args: Any, body: Any, **kwargs: Any) -> None:
         group_id, results = header_result_args
-        chord = self._chords.begin(group_id)
         # Celery's lazy list for a generator is left unread, as its members are not yet sent.
-        if type(results) not in (list, tuple):
-            return
-        if any(isinstance(each, GroupResult) for each in results):
-            layout = {"result": self.app.GroupResult(group_id, results).as_tuple()}
-            chord.set_layout(ensure_bytes(self.encode(layout)))
-        elif results:
-            chord.expect(len(results))
+        known = results if type(results) in (list, tuple) else ()
+        nested = any(isinstance(each, GroupResult) for each in known)
+        self._record(group_id, "opened", size=0 if nested else len(known))
+        if nested:
+            structure = {"result": self.app.GroupResult(group_id, results).as_tuple()}
+            self._record(group_id, "structure", ensure_bytes(self.encode(structure)))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._chords.set_size(group_id, chord_size)
+        self._record(group_id, "size", size=chord_size)
 
     def add_to_chord(self, chord_id: str, result: Any) -> None:
-        self._chords.find(chord_id).add_member()
+        self._record(chord_id, "added")
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         if not (request.id and request.group):
             return
-        what = f"The result of task {request.id}"
-        try:
-            payload = self._encode_within_limit([state, self.encode_result(result, state)], what)
-        except ResultNotStored as error:
-            failure = [states.FAILURE, self.prepare_exception(EncodeError(str(error)))]
-            payload = ensure_bytes(self.encode(failure))
-        self._chords.find(request.group).report(
-            Part(str(request.id), request.group_index, payload),
-            fire=partial(self._fire_chord, request),
-            fail=partial(self._fail_chord, request),
-        )
+        key = self._settings.chord_key(request.group)
 
-    def _fire_chord(self, request: Any, tally: Tally) -> None:
+        def report(payload: bytes) -> None:
+            self._process.chords.report(
+                line(key, "part", payload, task=str(request.id), position=request.group_index),
+                fire=partial(self._fire_chord, request),
+                fail=partial(self._fail_chord, request),
+            )
+
+        try:
+            what = f"The result of task {request.id}"
+            report(self._encode_within_limit([state, self.encode_result(result, state)], what))
+        except (ResultNotStored, TooLarge) as error:
+            failure = [states.FAILURE, self.prepare_exception(EncodeError(str(error)))]
+            report(ensure_bytes(self.encode(failure)))
+
+    def _record(self, group_id: str, what: str, body: bytes = b"", **fields: object) -> None:
+        self._process.chords.record(self._settings.chord_key(group_id), what, body, **fields)
+
+    def _fire_chord(self, request: Any, header: Header) -> None:
         stage = "Join"
         try:
-            results = self._header_results(tally)
+            results = self._header_results(header)
             stage = "Callback"
             maybe_signature(request.chord, app=self.app).delay(results)
         except ChordError as error:
@@ -276,17 +330,17 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
         except Exception as error:  # noqa: BLE001 - the body's waiters must hear of any failure
             self._fail_chord(request, _chord_error(f"{stage} error: {error!r}", error))
 
-    def _header_results(self, tally: Tally) -> list[Any]:
-        if tally.layout:
-            header = self._decode_group(tally.layout)
+    def _header_results(self, header: Header) -> list[Any]:
+        if header.structure:
+            group = self._decode_group(header.structure)
             with allow_join_result():
-                return list(header.join_native(timeout=self.app.conf.result_chord_join_timeout))
+                return list(group.join_native(timeout=self.app.conf.result_chord_join_timeout))
         results = []
-        for part in tally.parts:
-            state, result = self.decode(part.payload)
+        for task_id, payload in header.parts:
+            state, result = self.decode(payload)
             if state in states.PROPAGATE_STATES:
                 cause = self.exception_to_python(result)
-                raise _chord_error(f"Dependency {part.task_id} raised {cause!r}", cause)
+                raise _chord_error(f"Dependency {task_id} raised {cause!r}", cause)
             results.append(result)
         return results
 
@@ -299,21 +353,25 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
 
     # Storage
 
-    def _read(self, key: str) -> bytes:
-        return self._sweeps.read(key).body
+    def _read(self, key: str, task_id: object = None) -> bytes:
+        return self._patiently(lambda: self._process.reader.read(key, task_id)).body
 
-    def _write(self, key: str, entry: Entry, *, lasting: bool, urgent: bool = True) -> None:
-        end_sweep()
-        self._persist(lambda: self._store.write(key, entry, lasting=lasting, urgent=urgent))
-
-    def _erase(self, key: str) -> None:
-        end_sweep()
-        self._persist(lambda: self._store.erase(key))
+    def _patiently(self, read: Callable[[], T]) -> T:
+        """Give a shard that is being salvaged as long as a call would get."""
+        deadline = time.monotonic() + self._settings.connection_timeout
+        while True:
+            try:
+                return read()
+            except Recovering:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(_RECOVERY_PAUSE)
 
     def _decode_state(self, body: bytes) -> Meta:
         with _decoding("a task's state"):
             meta: Meta = self.decode_result(body)
-            if not isinstance(meta["status"], str) or "result" not in meta:
+            # A state may be None, or a number. It only has to be looked up in Celery's sets.
+            if not isinstance(meta["status"], Hashable) or "result" not in meta:
                 raise ValueError("it lacks a status or a result")
             # Celery does this later, where a failure would strike whoever is waiting.
             for child in meta.get("children") or ():
@@ -325,7 +383,9 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             return result_from_tuple(self.decode(body)["result"], self.app)
 
     def _encode_within_limit(self, value: object, what: str) -> bytes:
-        body: bytes = ensure_bytes(self.encode(value))
+        return self._within_limit(ensure_bytes(self.encode(value)), what)
+
+    def _within_limit(self, body: bytes, what: str) -> bytes:
         if len(body) > (limit := self._settings.size_limit):
             raise ResultNotStored(
                 f"{what} takes {len(body)} bytes, but the KubeMQ options max_result_size and "
@@ -333,8 +393,8 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             )
         return body
 
-    def _persist(self, write: Callable[[], T]) -> T:
-        """Call `write` until it gets through, within the retry policy."""
+    def _persist(self, call: Callable[[], T]) -> T:
+        """Make a call until it gets through, within the retry policy."""
 
         def pause(error: Exception, intervals: Iterator[float], retries: int) -> float:
             if not self.exception_safe_to_retry(error):
@@ -342,7 +402,7 @@ class KubeMQResultBackend(BaseBackend):  # type: ignore[misc]
             logger.warning("Trying again to write to the result backend: %s", error)
             return next(intervals)
 
-        outcome: T = retry_over_time(write, ConnectionFailed, errback=pause, **self.retry_policy)
+        outcome: T = retry_over_time(call, ConnectionFailed, errback=pause, **self.retry_policy)
         return outcome
 
     def _read_lifetime(self, setting: str, value: object) -> float:

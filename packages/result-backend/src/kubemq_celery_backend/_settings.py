@@ -14,24 +14,23 @@ from kubemq_celery_common.settings import Settings, option
 #: Room in a request for the channel's name and the tags.
 _ENVELOPE = 1024
 
-PER_TASK, SHARED = "per-task", "shared"
+AUTO, PER_TASK, SHARED = "auto", "per-task", "shared"
 
 
 def _layout(value: object) -> str:
     layout = "-".join(str(value).lower().replace("_", " ").split())
-    if layout not in (PER_TASK, SHARED):
-        raise ValueError(f"{PER_TASK!r} or {SHARED!r}")
+    if layout not in (AUTO, PER_TASK, SHARED):
+        raise ValueError(f"{AUTO!r}, {PER_TASK!r} or {SHARED!r}")
     return layout
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings(Settings):
     result_channel_prefix: str = option("celery-result-", values.text)
-    #: Where this process writes. Every process reads both.
-    result_layout: str = option(PER_TASK, _layout)
-    #: How long a waiter trusts notices alone before it peeks again.
+    #: Which of the states that this process stores also get a channel of their own.
+    result_layout: str = option(AUTO, _layout)
+    #: How long a process that waits or polls trusts notices alone before it reads again.
     peek_timeout: float = option(1.0, values.positive_seconds)
-    #: A writer reads back its state with the one it replaces, in a reply of at most 100 MiB.
     max_result_size: int = option(48 * 2**20, values.positive_count)
 
     FOREIGN: ClassVar[frozenset[str]] = frozenset({"retry_policy"})
@@ -60,16 +59,20 @@ class BackendSettings(Settings):
     def notice_channel(self) -> str:
         return channel_name(f"{self.result_channel_prefix}notices")
 
-    def task_channel(self, task_id: object) -> str:
+    def task_key(self, task_id: object) -> str:
+        """Return a task's key in the log, which is also the name of its own channel."""
         return channel_name(self._stem(task_id))
 
-    def group_channel(self, group_id: object, role: str = "group") -> str:
+    def group_key(self, group_id: object, role: str = "group") -> str:
         # No stem has a colon after the prefix, so no task ID can name one of these.
         return channel_name(f"{self._stem(group_id)}:{role}")
 
-    def shared_channel(self, *role: object) -> str:
+    def chord_key(self, group_id: object) -> str:
+        return self.group_key(group_id, "chord-log")
+
+    def store_channel(self, *role: object) -> str:
         # No stem ends with the prefix, so no ID can name one of these either.
-        return channel_name(":".join([self.result_channel_prefix, *map(str, role)]))
+        return channel_name(":".join([self.result_channel_prefix, "log", *map(str, role)]))
 
     def _stem(self, identifier: object) -> str:
         text = identifier.decode() if isinstance(identifier, bytes) else identifier

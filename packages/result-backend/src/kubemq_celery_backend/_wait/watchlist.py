@@ -1,4 +1,4 @@
-"""What a waiter knows, and what it must read next. No I/O.
+"""What a waiter knows, and what it must read next. It does no I/O.
 
 A waiter reads its tasks once and then relies on notices. In case one is lost, it reads them
 again now and then.
@@ -15,8 +15,8 @@ from celery.exceptions import TimeoutError
 
 from kubemq_celery_common import AuthenticationFailed, ConnectionFailed
 
-from ._notices import Notice
-from ._store import Value
+from .._format.notices import Notice
+from .._values import Value
 
 logger = logging.getLogger(__package__)
 
@@ -46,6 +46,9 @@ class Watchlist:
         self._heard: set[str] = set()
         #: The keys that cannot wait for the next recheck.
         self.unread: dict[str, None] = {}
+        #: The keys that may have a state which we have not heard of, until a read shows theirs.
+        self._doubted: set[str] = set()
+        self._overruled: set[str] = set()
         now = time.monotonic()
         self.deadline = now + timeout
         self._checked, self._next_check = now, now + recheck
@@ -64,16 +67,18 @@ class Watchlist:
         return bool(self.pending) and self._began >= self.deadline
 
     def doubt(self, keys: Iterable[str]) -> None:
-        self.unread.update(dict.fromkeys(keys))
+        for key in keys:
+            self.unread[key] = None
+            self._doubted.add(key)
 
     def begin_read(self) -> tuple[list[str], float]:
-        """Return the keys to read, and the time after which their survey must have begun."""
+        """Return the keys to read, and the time after which their read must have begun."""
         now = self._began = time.monotonic()
         self._checking = now >= min(self._next_check, self.deadline)
         keys = [
             key for key in (self.pending if self._checking else self.unread) if key in self.pending
         ]
-        # Waiters that only recheck can share a survey.
+        # Waiters that only recheck can share a read.
         urgent = self.unread or now >= self.deadline
         self.unread = {}
         return keys, now if urgent else (self._checked + now) / 2
@@ -90,7 +95,7 @@ class Watchlist:
         if self._outage is None:
             logger.warning("Still waiting for results, and trying again: %s", error)
         self._outage = error
-        self.doubt(self.pending)
+        self.doubt(list(self._doubted))
         self._next_check = time.monotonic() + _RECONNECT_PAUSE
         if time.monotonic() >= self.deadline:
             raise self.timeout_error() from error
@@ -105,8 +110,9 @@ class Watchlist:
             self.doubt(self.pending)
         elif notice.key in self.pending:
             meta = self._state_in(notice)
-            doubtful = meta and not notice.checked and meta["status"] in states.PROPAGATE_STATES
-            if meta is None or doubtful:
+            # The first success stands, and this one is the first only if none came before it.
+            doubtful = notice.key in self._doubted or notice.version in self._overruled
+            if meta is None or (doubtful and meta["status"] in self._ready):
                 self._heard.discard(notice.key)
                 self.doubt([notice.key])
             else:
@@ -114,6 +120,9 @@ class Watchlist:
                 yield from self._accept(notice.key, notice.version, meta)
 
     def see(self, key: str, value: Value) -> Iterator[Finished]:
+        self._overruled |= value.overruled
+        if key not in self.unread:
+            self._doubted.discard(key)
         if value.body and key in self.pending:
             meta = self._decode(value.body)
             # A state that was read cannot be put in order among those that were heard.

@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator
 
 from kubemq_celery_common import ConnectionFailed
 
-from ._listener import listener_for
-from ._notices import Notice
-from ._store import Store
-from ._sweeps import end_sweep
-from ._watchlist import REST_RATIO, Finished, Watchlist
+from .._format.notices import Notice
+from .._values import Values
+from .freshness import note_news
+from .watchlist import REST_RATIO, Finished, Watchlist
 
 _SHORTEST_INTERVAL = 0.01
 
@@ -21,13 +20,13 @@ class Wait:
 
     def __init__(
         self,
-        store: Store,
+        values: Values,
         watchlist: Watchlist,
         interval: float,
         on_interval: Callable[[], object] | None,
     ) -> None:
-        self._store, self._list, self._on_interval = store, watchlist, on_interval
-        self._listener = listener_for(store.client, store.settings.notice_channel)
+        self._values, self._list, self._on_interval = values, watchlist, on_interval
+        self._listener = values.listener
         self._interval = max(interval, _SHORTEST_INTERVAL)
         self._next_interval = time.monotonic() + self._interval
         # Not a SimpleQueue: on Python 3.10, its get() can block for ever if the timeout is short.
@@ -35,7 +34,7 @@ class Wait:
 
     def __iter__(self) -> Iterator[Finished]:
         for finished in self._wait():
-            end_sweep()
+            note_news()
             yield finished
 
     def _wait(self) -> Iterator[Finished]:
@@ -63,7 +62,7 @@ class Wait:
         try:
             self._listener.connect()
             keys, since = self._list.begin_read()
-            for key, value in self._store.read(keys, self._store.surveyor.survey(since)):
+            for key, value in self._values.read(keys, since):
                 if not self._notices.empty():
                     yield from self._hear(0.0)
                 yield from self._list.see(key, value)

@@ -5,11 +5,12 @@ only hands notices on. Notices may be lost: waiters must also read for themselve
 """
 
 import os
+import re
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from typing import TypeVar
 
 from kubemq_celery_common import ConnectionFailed, KubeMQError
 from kubemq_celery_common.client import Client
@@ -17,25 +18,32 @@ from kubemq_celery_common.events import Subscription
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
 
-from ._notices import Notice, notices_in
+from .._format.notices import Notice, notices_in
+
+T = TypeVar("T")
 
 #: Seconds that a subscription is kept for the next waiter.
 _LINGER = 10.0
-#: How many of the tasks that it sent last a process keeps notices for.
-_MOST_EXPECTED = 1000
+#: How many of the tasks that it sent or polled last a process keeps track of.
+_MOST_TRACKED = 2000
+#: The form of the IDs that Celery makes. Any other is likely to have been used before.
+_RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}\Z")
 
 #: Takes a notice without blocking. None means that some may have been missed.
 Hearer = Callable[[Notice | None], None]
 
 
 class Listener:
-    def __init__(self, client: Client, subject: str) -> None:
-        self._client, self._subject = client, subject
+    def __init__(self, client: Client, channel: str) -> None:
+        self._client, self._channel = client, channel
         self._lock = threading.Lock()  # guards the fields below
         self._hearers: dict[Hearer, Collection[str]] = {}
         self._subscription: Future[Subscription] | None = None
         #: The latest notice, if any, of each task that was sent during this subscription.
-        self._expected: OrderedDict[str, Notice | None] = OrderedDict()
+        self._expected: dict[str, Notice | None] = {}
+        self._sent: dict[str, None] = {}
+        #: For each key that is being polled, since when it has had no notice.
+        self._quiet: dict[str, float] = {}
         self._last_wanted = 0.0
 
     @property
@@ -50,10 +58,11 @@ class Listener:
             if mine := attempt is None or _failed(attempt):
                 attempt = self._subscription = Future()
                 self._expected.clear()
+                self._quiet.clear()
         assert attempt
         if mine:
             try:
-                attempt.set_result(self._client.subscribe(self._subject, self._hear, self._fail))
+                attempt.set_result(self._client.subscribe(self._channel, self._hear, self._fail))
             except BaseException as error:
                 # It may be meant for this thread alone, as a KeyboardInterrupt is.
                 attempt.set_exception(ConnectionFailed(f"Could not subscribe: {error!r}"))
@@ -61,12 +70,27 @@ class Listener:
         attempt.result()
 
     def expect(self, key: str) -> None:
-        """Note a task that is about to be sent, so that waiting for it needs no read."""
+        """Note a task that is about to be sent. If it is new, waiting for it needs no read."""
         with self._lock:
-            if self.active:
-                self._expected[key] = None
-                if len(self._expected) > _MOST_EXPECTED:
-                    self._expected.popitem(last=False)
+            self._expected.pop(key, None)
+            if self.active and key not in self._sent and _RANDOM_ID.search(key):
+                _track(self._expected, key, None)
+            _track(self._sent, key, None)
+
+    def quiet_since(self, key: str) -> float:
+        """Return a time since which no notice has come for a key, by the monotonic clock."""
+        self.connect()
+        with self._lock:
+            now = self._last_wanted = time.monotonic()
+            _track(self._quiet, key, self._quiet.get(key, now))
+            return self._quiet[key]
+
+    def note_own_write(self, key: str, *, erased: bool) -> None:
+        """This process must see what it has written, even before the notice comes back."""
+        with self._lock:
+            self._quiet.pop(key, None)
+            if erased:
+                self._expected.pop(key, None)
 
     def join(self, hearer: Hearer, keys: Collection[str]) -> list[str]:
         """Pass on notices from now on, and return the keys that may have had earlier ones."""
@@ -88,8 +112,12 @@ class Listener:
         notices = notices_in(event)
         with self._lock:
             for notice in notices:
+                self._quiet.pop(notice.key, None)
                 if notice.key in self._expected:
-                    self._expected[notice.key] = notice
+                    # Only the store can tell what holds after a final state has been followed.
+                    earlier = self._expected.pop(notice.key)
+                    if notice.body and not (earlier and earlier.final):
+                        self._expected[notice.key] = notice
                 for hearer, keys in self._hearers.items():
                     if notice.key in keys:
                         hearer(notice)
@@ -105,6 +133,12 @@ class Listener:
                 hearer(None)
 
 
+def _track(tracked: dict[str, T], key: str, value: T) -> None:
+    tracked[key] = value
+    if len(tracked) > _MOST_TRACKED:
+        del tracked[next(iter(tracked))]
+
+
 def _failed(attempt: Future[Subscription]) -> bool:
     return attempt.done() and bool(attempt.exception() or attempt.result().error)
 
@@ -112,6 +146,6 @@ def _failed(attempt: Future[Subscription]) -> bool:
 _listeners: dict[tuple[int, Settings, str], Listener] = {}
 
 
-def listener_for(client: Client, subject: str) -> Listener:
-    key = (os.getpid(), client.settings, subject)
-    return _listeners.get(key) or _listeners.setdefault(key, Listener(client, subject))
+def listener_for(client: Client, channel: str) -> Listener:
+    key = (os.getpid(), client.settings, channel)
+    return _listeners.get(key) or _listeners.setdefault(key, Listener(client, channel))

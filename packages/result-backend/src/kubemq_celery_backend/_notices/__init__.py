@@ -1,0 +1,1 @@
+"""Events that tell other processes of a new state. They may be lost."""

@@ -1,0 +1,154 @@
+"""Reading a queue channel to its end, on a server that does not say how much it holds.
+
+A peek shows the oldest messages, and takes a second if it asks for more than there are. So a reader
+first appends pads. While n of them are unseen, it can ask for n more than it has seen, and once one
+of them shows, it has seen everything that was stored before it began.
+
+A read that is open when the server is killed can stay behind as a *dead reader*, for good. The
+server hands it whatever any later peek has shown, so such a channel never shows a message twice in
+a row. That is how we recognize one.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple
+
+from kubemq_celery_common import AuthenticationFailed, ConnectionFailed
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.reading import Peeker, is_pad, pad
+
+from .._format.entries import new_id, restamped
+
+#: Seconds after which a pad removes itself, on a channel whose pads do that.
+PAD_SECONDS = 2
+#: Our peeks are short only if another process has just removed messages. After this many seconds,
+#: we assume so and fill the peek up.
+_PATIENCE = 0.04
+#: A channel that shows a different oldest message this many times in a row has a dead reader.
+_STRIKES = 8
+#: Seconds for which we try to store a message again that has been removed by mistake.
+_PUT_BACK_SECONDS = 120
+
+
+class DeadReader(ConnectionFailed):
+    """A crash of the server has left a channel that hides its messages."""
+
+
+class View(NamedTuple):
+    #: In the order of their sequence numbers, pads included.
+    messages: list[Message]
+    #: False if the channel holds more than a peek can show.
+    whole: bool
+
+
+class Channel:
+    """One thread at a time may read. With `expiring`, pads go by themselves and leave gaps."""
+
+    def __init__(self, client: Client, name: str, *, expiring: bool) -> None:
+        self._client, self.name = client, name
+        self._expiration = PAD_SECONDS if expiring else 0
+        #: The messages that the last read knew of, oldest first and without their bodies.
+        self._known: list[Message] = []
+
+    def read(self, enough: Callable[[list[Message]], bool] = lambda messages: False) -> View:
+        """Return the messages that were stored before this call, or only `enough` of them."""
+        deadline = time.monotonic() + self._client.settings.connection_timeout
+        while (view := self._read_unless_changed(enough)) is None:
+            self.steady_head()
+            if time.monotonic() > deadline:
+                raise ConnectionFailed(f"{self.name!r} keeps changing while it is read")
+        return view
+
+    def steady_head(self, expected: Message | None = None) -> Message:
+        """Return the oldest message once it has shown twice in a row, or raise `DeadReader`."""
+        for _ in range(_STRIKES):
+            self._send_pads(1)
+            head = next(iter(self._peek(1).messages), None)
+            if head and expected and head.sequence == expected.sequence:
+                return head
+            expected = head
+        raise DeadReader(f"A crash of the server has left a dead reader on {self.name!r}")
+
+    def lasting(self, messages: Iterable[Message]) -> list[Message]:
+        """Leave out the pads that have expired or are about to."""
+        if not self._expiration:
+            return list(messages)
+        oldest = self._client.now() - self._expiration / 2
+        return [each for each in messages if not is_pad(each) or each.timestamp > oldest]
+
+    def remove(self, copied: Collection[Message]) -> None:
+        """Remove the oldest messages, which the caller has copied elsewhere.
+
+        A take cannot name its messages. It gets others if the server changes their order, or if
+        another process has removed these meanwhile, and then we store those again.
+        """
+        left = {(each.sequence, each.id) for each in copied}
+        last = max(each.sequence for each in copied)
+        while left:
+            taken = self._client.take(self.name, len(left))
+            self.put(each for each in taken if (each.sequence, each.id) not in left)
+            left -= {(each.sequence, each.id) for each in taken}
+            # Short of that, it was only pads that took the place of some.
+            if not taken or any(each.sequence > last for each in taken):
+                break
+
+    def put(self, messages: Iterable[Message]) -> None:
+        """Store messages that may have no other copy, sitting out a restart of the server."""
+        left = [restamped(each, self.name) for each in messages if not is_pad(each)]
+        deadline = time.monotonic() + _PUT_BACK_SECONDS
+        while left:
+            try:
+                self._client.send(left[0])
+                del left[0]
+            except ConnectionFailed as error:
+                if isinstance(error, AuthenticationFailed) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+
+    def _read_unless_changed(self, enough: Callable[[list[Message]], bool]) -> View | None:
+        """Return None if the oldest message changed meanwhile."""
+        pads = self._send_pads(1)
+        view = self._peek(1)
+        if not view.messages:
+            return None
+        head = view.messages[0]
+        seen = len(self.lasting(itertools.dropwhile(lambda e: e.id != head.id, self._known)))
+        while view.whole and not (enough(view.messages) or _shows_any(view, pads)):
+            if len(view.messages) >= seen:
+                seen = len(view.messages)
+                # Each pad costs later readers as much as an entry, and each peek repeats the last.
+                most = 8 if self._expiration else max(24, seen // 2)
+                if (wanted := min(4 * len(pads), most)) > len(pads):
+                    pads += self._send_pads(wanted - len(pads))
+            view = self._peek(seen + len(pads))
+            if not view.messages or view.messages[0].sequence != head.sequence:
+                return None
+            seen = min(seen, len(view.messages))
+        self._known = [
+            Message("", b"", metadata=each.metadata, id=each.id, timestamp=each.timestamp)
+            for each in view.messages
+        ]
+        shown = {each.id for each in view.messages}
+        self._known += [each for each in pads if each.id not in shown]
+        return View(view.messages, enough(view.messages) or _shows_any(view, pads))
+
+    def _send_pads(self, count: int) -> list[Message]:
+        pads = [pad(self.name, new_id(), self._expiration) for _ in range(count)]
+        if count == 1:
+            self._client.send(pads[0])
+        else:
+            # If these are not stored, the next peek is late and sends its own, or raises.
+            self._client.start_sending(pads)
+        return pads
+
+    def _peek(self, count: int) -> View:
+        """Here, `whole` is whether the server allowed a peek of that many."""
+        peeker = Peeker(self._client, self.name, self._expiration, patience=_PATIENCE)
+        distinct = {each.sequence: each for each in peeker.peek(count)}
+        return View([distinct[each] for each in sorted(distinct)], peeker.asked == count)
+
+
+def _shows_any(view: View, pads: Iterable[Message]) -> bool:
+    return not {each.id for each in view.messages}.isdisjoint(each.id for each in pads)

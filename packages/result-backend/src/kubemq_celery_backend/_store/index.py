@@ -1,0 +1,67 @@
+"""A shard's index, which lists its packs and keeps track of how full its latest page is."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.reading import is_pad
+
+from .._format.packs import Listing, condensed, index_message, listings_in
+from .channel import Channel
+
+#: An index of this many records, or messages with the pads, is rewritten as one record.
+_MOST_RECORDS, _MOST_MESSAGES = 12, 40
+
+
+class Index:
+    """Any thread may read it. Only the process that has the shard's turn may add to it."""
+
+    def __init__(self, client: Client, name: str, retention: float) -> None:
+        self._client, self._retention = client, retention
+        self._lock = threading.Lock()  # guards the fields below, and is held during calls
+        self.channel = Channel(client, name, expiring=True)
+        self._head = ""  # The ID of the oldest message, when it last proved steady.
+        self._parsed: dict[str, list[Listing]] = {}
+
+    def read(self, upto: int | None = None) -> tuple[list[Listing], list[Message]] | None:
+        """Return the listings and their messages, or None if the caller should try again.
+
+        With `upto`, it may stop at the pack that ends with that sequence number.
+        """
+
+        def enough(messages: list[Message]) -> bool:
+            return any(each.last == upto for each in self._listings(messages))
+
+        with self._lock:
+            messages, whole = self.channel.read(enough)
+            head = messages[0]
+            if not whole or (
+                head.id != self._head and self.channel.steady_head(head).id != head.id
+            ):
+                return None
+            self._head = head.id
+            return self._listings(messages), messages
+
+    def add(
+        self,
+        new: Sequence[Listing],
+        read: tuple[list[Listing], list[Message]],
+        has_turn: Callable[[], bool],
+    ) -> None:
+        """Add listings to those that were just `read`."""
+        listings, messages = read
+        records = sum(not is_pad(each) for each in messages)
+        if records < _MOST_RECORDS and len(messages) < _MOST_MESSAGES:
+            self._client.send(index_message(self.channel.name, new))
+            return
+        self._client.send(index_message(self.channel.name, condensed([*listings, *new])))
+        if has_turn() and (copied := self.channel.lasting(messages)):
+            self.channel.remove(copied)
+
+    def _listings(self, messages: list[Message]) -> list[Listing]:
+        known = self._parsed
+        self._parsed = {each.id: known.get(each.id) or listings_in(each) for each in messages}
+        oldest = self._client.now() - self._retention
+        latest = {each.slot.id: each for some in self._parsed.values() for each in some}
+        return sorted((e for e in latest.values() if e.time > oldest), key=lambda e: e.time)

@@ -1,0 +1,231 @@
+"""One generation of a shard: its inbox, its index and the pages that the index points to.
+
+A write is one send to the *inbox*. A peek shows only so many messages, so now and then a process
+packs the inbox: it lists a pack in the index, stores the pack on a page, and only then removes what
+it copied. Every sequence number of the inbox is therefore in the inbox or in a listing. A reader
+checks that, so it never mistakes a hidden entry for an absent one.
+"""
+
+import bisect
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, TypeVar
+
+from kubemq_celery_common import ConnectionFailed
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.messages import Message
+from kubemq_celery_common.reading import is_pad, pad
+from kubemq_celery_common.signals import uninterrupted
+
+from .._format.entries import Slot
+from .._format.packs import ByKey, Listing, Span, by_key, gaps, pack, place_of, unpack
+from .._settings import BackendSettings
+from .cache import Cache
+from .channel import Channel, DeadReader, View
+from .index import Index
+from .pages import Pages
+from .turn import turn
+
+T = TypeVar("T")
+
+#: A pack has at most this many bytes of bodies, and one body more.
+_PACK_BYTES = 2**18
+#: A reader packs an inbox that has this many pads, as every read leaves some.
+_MOST_PADS = 96
+#: Seconds between two attempts. Messages that are hidden for a moment only show again by then.
+_PAUSE = 0.05
+#: A number that was drawn from a token of this age in seconds may be out of order.
+_STALE_TOKEN = 0.07
+#: What Python spends on an entry beside its body, roughly.
+_OVERHEAD_BYTES = 500
+#: The ID of the pad that ends an inbox which is no longer used.
+_CLOSED = "closed"
+
+
+class Number(NamedTuple):
+    """What a counter gave out. Numbers of different generations cannot be compared."""
+
+    generation: int
+    value: int
+    #: By the server's clock.
+    time: float
+
+
+class Snapshot(NamedTuple):
+    """What a shard held at some time after `began`, by the monotonic clock."""
+
+    began: float
+    #: The inbox's oldest message, its entries, and the listings of everything before them.
+    head: Message
+    recent: ByKey
+    listings: list[Listing]
+    #: The sequence numbers that the server has dropped.
+    dropped: list[Span]
+
+
+class Shard:
+    """Any thread may use it."""
+
+    def __init__(
+        self,
+        client: Client,
+        settings: BackendSettings,
+        pages: Pages,
+        unpacked: Cache[ByKey],
+        number: int,
+        generation: int,
+    ) -> None:
+        self._client, self._pages, self._unpacked = client, pages, unpacked
+        self.number, self.generation = number, generation
+        inbox, index, self._turns, self._counter = (
+            settings.store_channel(role, number, generation)
+            for role in ("inbox", "index", "turns", "counter")
+        )
+        self.index = Index(client, index, settings.server_retention)
+        self._lock = threading.Lock()  # guards the two fields below, and is held during calls
+        self.inbox = Channel(client, inbox, expiring=False)
+        self._snapshot: Snapshot | None = None
+
+    def read(self, keys: Collection[str], since: float, *, growing: bool = False) -> ByKey:
+        """Return the entries of each key, as of some time after `since`.
+
+        The index is `growing` while the packs of an earlier generation are added to it.
+        """
+        snapshot = self._retrying(lambda: self._snapshot_since(since, growing))
+        found = {key: list(snapshot.recent.get(key, ())) for key in keys}
+        fingerprints = {key: place_of(key).fingerprint for key in keys}
+        lowest = snapshot.head.sequence  # Later packs, or the inbox, have the numbers from here on.
+        # A peek at a page shows its earlier bodies too, so going backwards reads each page once.
+        for listing in reversed(snapshot.listings):
+            if listing.first >= snapshot.head.sequence and listing.time > snapshot.head.timestamp:
+                continue  # Its entries are still in the inbox.
+            if likely := [
+                key for key, mark in fingerprints.items() if mark in listing.fingerprints
+            ]:
+                # A process that died after listing a pack leaves its entries to the next one.
+                packed = self._open(listing.slot, expected=listing.first < lowest)
+                for key in likely:
+                    found[key][:0] = packed.get(key, ())
+            lowest = min(lowest, listing.first or lowest)
+        return found
+
+    def pack(self) -> None:
+        """Move the inbox's messages to packs."""
+        with turn(self._client, self._turns) as has_turn:
+            with self._lock:
+                messages = self._read_inbox().messages
+            sizes = list(itertools.accumulate(len(each.body) for each in messages))
+            messages = messages[: bisect.bisect(sizes, _PACK_BYTES) + 1]
+            fingerprints, body = pack(messages)
+            listed = self._retrying(self.index.read)
+            # Numbers that the server has dropped are listed too, so that readers need not wonder.
+            first = messages[0].sequence
+            first = max((each.last + 1 for each in listed[0] if 0 < each.last < first), default=1)
+            listing = self._pages.next_listing(listed[0], len(body))._replace(
+                first=min(first, messages[0].sequence),
+                last=messages[-1].sequence,
+                fingerprints=fingerprints,
+            )
+            self.index.add([listing], listed, has_turn)
+            if body:
+                self._pages.put(listing.slot, body)
+            if has_turn():
+                with uninterrupted():
+                    self.inbox.remove(messages)
+
+    def put_large(self, body: bytes) -> Slot:
+        """Store a body on a page, and return where."""
+        self._pages.check_size(len(body))
+        with turn(self._client, self._turns) as has_turn:
+            listed = self._retrying(self.index.read)
+            listing = self._pages.next_listing(listed[0], len(body))
+            has_turn()  # This finds a dead reader, which would slow down every such write.
+            self.index.add([listing], listed, has_turn)
+        self._pages.put(listing.slot, body)
+        return listing.slot
+
+    def adopt(self, listings: Sequence[Listing]) -> None:
+        """List packs of an earlier generation. They stay on their pages."""
+        packs = [each._replace(first=0, last=0) for each in listings if each.fingerprints]
+        if packs:
+            with turn(self._client, self._turns) as has_turn:
+                self.index.add(packs, self._retrying(self.index.read), has_turn)
+
+    def draw(self, first: Message) -> Number | None:
+        """Store a message, and then return a number above all that were drawn before.
+
+        Return None if the number cannot be trusted to be that.
+        """
+        self._client.send_repeatable(first, pad(self._counter))
+        for token in self._client.take(self._counter):
+            # Only a dead reader changes their order, and it keeps a token for 0.1 s at the least.
+            if self._client.now() < token.timestamp + _STALE_TOKEN:
+                return Number(self.generation, token.sequence, token.timestamp)
+        return None
+
+    def close(self) -> None:
+        """Tell whoever reads the inbox next that the shard has moved, even if it looks sound."""
+        self._client.send(pad(self.inbox.name, _CLOSED))
+
+    def _read_inbox(self) -> View:
+        view = self.inbox.read()
+        if any(each.id == _CLOSED for each in view.messages):
+            raise DeadReader(f"A crash of the server has spoilt the shard of {self.inbox.name!r}")
+        return view
+
+    def _snapshot_since(self, since: float, growing: bool) -> Snapshot | None:
+        with self._lock:
+            if (known := self._snapshot) and known.began > since:
+                return known
+            began, view = time.monotonic(), self._read_inbox()
+            snapshot = self._check(began, view, None if growing else known) if view.whole else None
+            self._snapshot = snapshot or known
+        if not view.whole or sum(map(is_pad, view.messages)) >= _MOST_PADS:
+            self.pack()
+        return snapshot
+
+    def _check(self, began: float, view: View, known: Snapshot | None) -> Snapshot | None:
+        """Return None if messages are missing that may turn up."""
+        head = view.messages[0]
+        if known and known.head.id == head.id:
+            listings = known.listings
+        elif head.sequence == 1 and not self.generation:
+            listings = []
+        elif listed := self.index.read(None if self.generation else head.sequence - 1):
+            listings = listed[0]
+        else:
+            return None
+        spans = [(each.first, each.last) for each in listings if 0 < each.first < head.sequence]
+        start = min(spans, default=(1, 1))[0]
+        dropped = gaps([*spans, *((e.sequence, e.sequence) for e in view.messages)], start)
+        if dropped and not (known and known.dropped == dropped):
+            # The server's retention drops messages too, and then they stay missing.
+            self.inbox.steady_head(head)
+            time.sleep(_PAUSE)
+            again = self.inbox.read().messages
+            if not {e.id for e in view.messages} >= {e.id for e in again[: len(view.messages)]}:
+                return None
+            if again[0].id != head.id or not (listed := self.index.read()):
+                return None
+            listings = listed[0]
+        return Snapshot(began, head, by_key(view.messages), listings, dropped)
+
+    def _open(self, slot: Slot, *, expected: bool) -> ByKey:
+        if (entries := self._unpacked.get(slot.id)) is None:
+            body = self._pages.get(slot, expected=expected)
+            entries = unpack(body, self._pages.channel_of(slot)) if body else {}
+            weight = sum(len(e.body) + _OVERHEAD_BYTES for some in entries.values() for e in some)
+            if entries:
+                self._unpacked.put(slot.id, entries, weight)
+        return entries
+
+    def _retrying(self, attempt: Callable[[], T | None]) -> T:
+        deadline, failures = time.monotonic() + self._client.settings.connection_timeout, 0
+        while (outcome := attempt()) is None:
+            if time.monotonic() > deadline:
+                raise ConnectionFailed(f"KubeMQ does not show all of {self.inbox.name!r}")
+            time.sleep(min(failures, 10) * _PAUSE / 2)
+            failures += 1
+        return outcome
