@@ -182,7 +182,7 @@ def polling(server, _):
     print(
         f"{POLLERS} processes made {len(times):,} polls, due within {POLL_SECONDS} s, in "
         f"{max(took):.1f} s. A poll took {statistics.mean(times):.1f} ms on average, and left "
-        f"{disk / len(times):.0f} bytes on the server's disk and {used / len(times):.0f} in its heap."
+        f"{disk / len(times):.0f} bytes on disk and {used / len(times):.0f} in the server's heap."
     )
 
 

@@ -6,7 +6,6 @@ from celery import Celery
 url = os.environ.get("KUBEMQ_URL", "kubemq://localhost:50000")
 app = Celery("tasks", broker=url, backend=url)
 app.conf.task_default_queue = "digests"
-app.conf.result_backend_transport_options = {"result_layout": "shared"}
 
 
 @app.task

@@ -91,3 +91,17 @@ def test_the_backends_token_is_never_shown(deployment, kubemq_address):
         assert "result_backend" in output
         assert "s3cr3t-t0ken" not in output
     assert "s3cr3t-t0ken" not in worker.log
+
+
+@pytest.mark.kubemq(only="fake")
+def test_doctor_writes_a_result_and_leaves_neither_it_nor_a_channel_for_it(
+    deployment, kubemq_broker
+):
+    options = {"result_channel_prefix": deployment.name("result-"), "result_layout": "per-task"}
+    deployment.configure(result_backend_transport_options=options)
+    status, output = deployment.run("kubemq", "doctor")
+    assert status == 0, output
+    entries = [each for each in kubemq_broker.waiting() if each.metadata == "celery-entry/1"]
+    assert [each.tags["kind"] for each in entries] == ["value", "erased"]
+    assert deployment.app.backend.get(entries[0].tags["key"]) is None
+    assert all("_log_" in name for name in kubemq_broker.channels() if "result-" in name)

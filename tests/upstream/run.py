@@ -106,7 +106,7 @@ def run_suite(project, options):
     files = [source / "t" / "integration" / name for name in CELERY_FILES]
     files = files if project == "celery" else [HERE / "kombu_cases.py"]
     label = "server" if "://" in options.on else options.on
-    label += "-shared" if options.layout == "shared" else ""
+    label += "" if options.layout == "auto" else f"-{options.layout}"
     reports = BUILD / "reports" / f"{project}-{label}{'-unskip' if options.unskip else ''}"
     reports.mkdir(parents=True, exist_ok=True)
     classes = {node.rpartition("::")[2]: node for path in files for node in classes_in(path)}
@@ -150,8 +150,8 @@ def main():
     )
     parser.add_argument(
         "--layout",
-        choices=["per-task", "shared"],
-        default="per-task",
+        choices=["auto", "per-task", "shared"],
+        default="auto",
         type=lambda text: text.strip().lower(),
         help="the backend's result_layout",
     )
@@ -162,7 +162,7 @@ def main():
             parser.error(f"--on takes fake, process, redis or a URL, not {options.on!r}")
     if options.on == "process" and not os.environ.get("KUBEMQ_SERVER_BIN"):
         parser.error("--on process needs the server's path in KUBEMQ_SERVER_BIN")
-    if options.on == "redis" and (options.unskip or options.layout == "shared"):
+    if options.on == "redis" and (options.unskip or options.layout != "auto"):
         parser.error("--unskip and --layout are for KubeMQ")
     if not shutil.which("redis-server"):
         parser.error("redis-server is not installed, and Celery's test tasks keep notes in Redis")

@@ -188,6 +188,8 @@ def _backend(app: Any) -> Iterator[Finding]:
         if stored := has_stored_results(app):
             app.conf.result_backend_always_retry = app.backend.always_retry = False
             app.backend.get_task_meta(uuid())
+            if check := getattr(app.backend, "_check_round_trip", None):
+                check()
     except Exception as error:  # noqa: BLE001 - each backend has errors of its own
         remedy = "Check result_backend and its options, and that its server is up."
         yield Finding("backend", "failed", f"{type(error).__name__}: {error}", remedy)
