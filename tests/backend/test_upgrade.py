@@ -11,9 +11,7 @@ from celery import signals, states
 from celery.app.task import Context
 
 from kubemq_celery_backend.upgrade import import_earlier
-from pytest_kubemq import FakeKubeMQ
 from tests.support.deployment import APP, ROOT
-from tests.support.interposer import Interposer
 
 FIRST, SECOND = "d475748", "aa551f5"
 MEMBERS = 130
@@ -66,13 +64,14 @@ TASKS += [f"t{number}" for number in range(60)]
 
 @pytest.fixture
 def store_with(deployment, tmp_path):
-    def run(commit, layout, url=deployment.url):
+    def run(commit, layout):
         archive, folder = tmp_path / "released.tar", tmp_path / "released"
         subprocess.run(["git", "archive", "-o", archive, commit, "packages"], cwd=ROOT, check=True)
         with tarfile.open(archive) as packages:
             packages.extractall(folder, filter="data")
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folder.glob("packages/*/src")))}
-        command = [sys.executable, "-c", PROGRAM, url, deployment.name("result-"), layout, folder]
+        command = [sys.executable, "-c", PROGRAM, deployment.url, deployment.name("result-")]
+        command += [layout, folder]
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
 
@@ -124,20 +123,24 @@ def test_what_a_release_stored_is_read_whole(app, store_with, commit, layout):
     assert app.AsyncResult("t0").state == states.PENDING
 
 
-def test_a_server_that_cannot_list_its_channels_needs_the_ids(deployment, store_with, tmp_path):
-    with (
-        FakeKubeMQ(max_number_of_messages=100) as server,
-        Interposer(server.address, without="QueuesInfo") as unlisted,
-    ):
-        store_with(FIRST, "per-task", unlisted.url)
-        deployment.configure(broker_url="memory://", result_backend=unlisted.url)
+@pytest.mark.kubemq(only="fake", profile="current")
+@pytest.mark.parametrize("lists", [True, False])
+def test_the_command_needs_ids_only_if_the_server_cannot_list_its_channels(
+    deployment, store_with, tmp_path, kubemq_broker, lists
+):
+    store_with(FIRST, "per-task")
+    options = {"result_channel_prefix": deployment.name("result-"), "connection_timeout": 3}
+    deployment.configure(broker_url="memory://", result_backend_transport_options=options)
+    arguments = ["-A", APP]
+    if not lists:
+        kubemq_broker.refuse_listings(10**6)
         assert "cannot list its channels" in import_earlier(deployment.app).problems[0]
         (tmp_path / "tasks").write_text("\n".join(TASKS))
         (tmp_path / "groups").write_text("g\nhalf\nfired\n")
-        arguments = ["-A", APP, "--tasks", tmp_path / "tasks", "--groups", tmp_path / "groups"]
-        output = deployment.script(
-            f"import runpy, sys; sys.argv[1:] = {list(map(str, arguments))}\n"
-            "runpy.run_module('kubemq_celery_backend.upgrade', run_name='__main__')"
-        )
-        assert "Imported" in output
-        assert_read_whole(deployment.app)
+        arguments += ["--tasks", f"{tmp_path}/tasks", "--groups", f"{tmp_path}/groups"]
+    output = deployment.script(
+        f"import runpy, sys; sys.argv[1:] = {arguments}\n"
+        "runpy.run_module('kubemq_celery_backend.upgrade', run_name='__main__')"
+    )
+    assert "Imported" in output
+    assert_read_whole(deployment.app)
