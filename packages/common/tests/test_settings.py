@@ -59,7 +59,8 @@ def test_any_token_survives_a_url_and_is_never_shown():
         ("kubemq://host:port", "port"),
         ("kubemq://host:70000", "port"),
         ("kubemq://::1", "brackets"),
-        ("kubemq://host/0", "databases"),
+        ("kubemq://host/a/b", "the path is the namespace.*'a/b'"),
+        ("kubemq://host/prod.eu", "the path is the namespace"),
         ("kubemq://host?a=1", "query"),
         ("kubemq://token@host", "after a colon"),
         ("kubemq://my host", "host name"),
@@ -120,3 +121,30 @@ def test_a_namespace_is_read_as_typed(typed, namespace):
 def test_a_namespace_that_could_collide_is_refused(typed):
     with pytest.raises(ConfigurationError, match="'namespace' must be at most 64"):
         Settings.read("kubemq://", {"namespace": typed})
+
+
+@pytest.mark.parametrize(
+    ("path", "namespace"),
+    [("/production", "production"), ("//Prod/ ", "prod"), ("/0", "0"), ("//", ""), ("/%2F", "")],
+)
+def test_the_path_of_a_url_is_its_namespace(path, namespace):
+    settings = read(f"kubemq://:token@host:1{path}")
+    assert settings == read("kubemq://:token@host:1", namespace=namespace)
+    assert read(settings.masked_url("token")) == settings
+
+
+def test_a_url_and_an_option_must_agree_on_the_namespace():
+    assert read("kubemq://host/prod", namespace=" Prod").namespace == "prod"
+    assert read("kubemq://host/prod", namespace="").namespace == "prod"
+    with pytest.raises(ConfigurationError, match=r"URL gives the namespace 'prod'.* is 'staging'"):
+        read("kubemq://host/prod", namespace="staging")
+
+
+def test_a_token_that_notepad_saved_is_read(tmp_path):
+    (path := tmp_path / "token").write_text("secret\r\n", encoding="utf-8-sig")
+    assert read(auth_token_file=path).token() == "secret"
+    assert read(auth_token=path.read_text("utf-8")).token() == "secret"
+
+    path.write_text("secret", encoding="utf-16")
+    with pytest.raises(ConfigurationError, match=r"in auth_token_file .* saved as UTF-8"):
+        read(auth_token_file=path).token()

@@ -85,7 +85,7 @@ def test_the_token_is_not_shown(scheme):
     ("url", "config", "complaint"),
     [
         ("kubemq://a:1;kubemq://b:1", {}, "one URL"),
-        ("kubemq://host/0", {}, "no virtual hosts or databases"),
+        ("kubemq://host/a/b", {}, "the path is the namespace"),
         ("kubemq://", {"result_expires": "soon"}, "result_expires must be a number"),
         ("kubemq://", {"result_chord_expires": "soon"}, "result_chord_expires must be a number"),
         ("kubemq://", {"result_expires": -1}, "result_expires must be a number"),

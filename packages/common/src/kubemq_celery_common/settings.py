@@ -90,7 +90,13 @@ class Settings:
         where = parse_url(url)
         given = cls._read_options({**_ssl_options(use_ssl), **options})
         given.setdefault("auth_token", where.token)
-        if (prefix := key_prefix_in(options)) and "namespace" not in given:
+        namespace = given.setdefault("namespace", where.namespace)
+        if where.namespace not in ("", namespace):
+            raise ConfigurationError(
+                f"The URL gives the namespace {where.namespace!r}, but the option 'namespace' is "
+                f"{namespace!r}. Remove one of them."
+            )
+        if (prefix := key_prefix_in(options)) and not namespace:
             warn_once(KEY_PREFIX_WARNING.format(prefix))
         implied = where.tls or use_ssl or any(given[key] for key in given if key.startswith("tls_"))
         if implied and not given.setdefault("tls_enabled", True):
@@ -139,14 +145,19 @@ class Settings:
         """Return the token as it is now, so that one from a file or a function can be rotated."""
         if self.auth_token_file:
             try:
-                token = Path(self.auth_token_file).read_text()
+                token = Path(self.auth_token_file).read_text("utf-8", errors="replace")
             except OSError as error:
                 raise AuthenticationFailed(f"Cannot read auth_token_file: {error}") from None
         else:
             token = self.auth_token() if callable(self.auth_token) else self.auth_token
-        if not (isinstance(token, str) and token.isascii() and token.strip().isprintable()):
-            raise ConfigurationError("The token (auth_token) must be printable ASCII")
-        return token.strip()
+        if isinstance(token, str):
+            # Notepad starts a file with a byte-order mark, and a secret made from the file has it.
+            token = token.removeprefix("\N{BYTE ORDER MARK}").strip()
+        if not (isinstance(token, str) and token.isascii() and token.isprintable()):
+            source = "in auth_token_file" if self.auth_token_file else "(auth_token)"
+            hint = ", saved as UTF-8" if self.auth_token_file else ""
+            raise ConfigurationError(f"The token {source} must be printable ASCII{hint}")
+        return token
 
     @property
     def address(self) -> str:
@@ -158,7 +169,8 @@ class Settings:
 
     def masked_url(self, mask: str = "**") -> str:
         scheme = "kubemq+tls" if self.tls_enabled else "kubemq"
-        return f"{scheme}://{f':{mask}@' if self.has_token else ''}{self.address}"
+        path = f"/{self.namespace}" if self.namespace else ""
+        return f"{scheme}://{f':{mask}@' if self.has_token else ''}{self.address}{path}"
 
     def for_connection(self) -> "Settings":
         """Return these settings without a subclass's. Equal ones share a connection."""

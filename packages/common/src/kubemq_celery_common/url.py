@@ -1,9 +1,10 @@
-"""Reading ``kubemq[+tls]://[:token@]host[:port]``. No error here repeats the token."""
+"""Reading ``kubemq[+tls]://[:token@]host[:port][/namespace]``. No error repeats the token."""
 
 import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from . import values
 from .errors import ConfigurationError
 
 __all__ = ["DEFAULT_PORT", "format_address"]
@@ -25,6 +26,7 @@ class Url(NamedTuple):
     port: int
     tls: bool
     token: str
+    namespace: str
 
 
 def parse_url(url: str) -> Url:
@@ -44,21 +46,26 @@ def parse_url(url: str) -> Url:
         raise _bad("the port must be a number from 1 to 65535, and an IPv6 host needs [brackets]")
     if parts.username and parts.password is None:
         raise _bad("the token goes after a colon, as in kubemq://:token@host")
-    if parts.path.strip("/"):
-        raise _bad(
-            f"KubeMQ has no virtual hosts or databases, so remove {parts.path!r}; "
-            "the option 'namespace' keeps deployments apart"
-        )
     if parts.query or parts.fragment:
         raise _bad("it takes no query; give options in the transport options")
     host = unquote(parts.hostname or "localhost")
     if not re.fullmatch(r"[\w.:%-]+", host):
         raise _bad(f"{host!r} is not a host name")
-    return Url(host, port or DEFAULT_PORT, _USES_TLS[scheme.lower()], unquote(parts.password or ""))
+    token, namespace = unquote(parts.password or ""), _namespace(parts.path)
+    return Url(host, port or DEFAULT_PORT, _USES_TLS[scheme.lower()], token, namespace)
 
 
 def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _namespace(path: str) -> str:
+    # RabbitMQ's default virtual host is written "//" or "/%2F", and is no namespace.
+    name = unquote(path).strip().strip("/")
+    try:
+        return name and values.label(name)
+    except ValueError as expected:
+        raise _bad(f"the path is the namespace, which must be {expected}, not {name!r}") from None
 
 
 def _bad(reason: str) -> ConfigurationError:
