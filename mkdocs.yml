@@ -25,6 +25,7 @@ nav:
   - Operations: operations.md
   - Performance: performance.md
   - Testing: testing.md
+  - Recipes: recipes.md
   - Migrating: migrating.md
   - Compatibility: compatibility.md
   - How it works: how-it-works.md

@@ -43,8 +43,8 @@ def git_url(name):
 
 
 class Environment:
-    def __init__(self, folder, locate):
-        self.folder, self._locate = folder, locate
+    def __init__(self, folder, locate, installer="pip"):
+        self.folder, self._locate, self._installer = folder, locate, installer
         self._python = folder / "venv" / "bin" / "python"
         venv.create(folder / "venv", symlinks=True)
         # These say where our own dependencies are, so that no index is asked for them.
@@ -54,15 +54,21 @@ class Environment:
     def install(self, *requirements):
         """Return the names of everything that is installed afterwards."""
         pip = (sys.executable, "-m", "pip", "--python", self._python)
+        install = (*pip, "install", "--no-compile", "-c", self._constraints)
+        if self._installer == "uv":
+            install = (sys.executable, "-m", "uv", "pip", "install", "--python", self._python)
         located = [
             f"{each} @ {self._locate(name)}" if (name := each.split("[")[0]) in FOLDERS else each
             for each in requirements
         ]
-        self._run(*pip, "install", "--no-compile", "-c", self._constraints, *located)
+        self._run(*install, *located)
         return {each["name"] for each in json.loads(self._run(*pip, "list", "--format=json"))}
 
     def python(self, *arguments):
         return self._run(self._python, "-I", *arguments)
+
+    def start(self, *arguments):
+        return subprocess.Popen([self._python, "-I", *arguments], cwd=self.folder)
 
     def script(self, source, *arguments):
         return self.python("-c", textwrap.dedent(source), *arguments).strip()
@@ -81,7 +87,7 @@ def environment(request, tmp_path):
 def test_the_transport_works_with_bare_kombu(environment, kubemq_url, kubemq_prefix):
     assert not environment.install(TRANSPORT) & {"celery", BACKEND, PLUGIN}
     source = """
-        import sys, kombu, kubemq_celery
+        import sys, kombu
 
         with kombu.Connection(sys.argv[1]) as connection:
             with connection.SimpleQueue(sys.argv[2] + "queue") as queue:
@@ -96,7 +102,7 @@ def test_the_transport_works_with_bare_kombu(environment, kubemq_url, kubemq_pre
 def test_the_backend_extra_brings_all_that_a_task_needs(environment, kubemq_url, kubemq_prefix):
     assert {BACKEND, "celery"} <= environment.install(f"{TRANSPORT}[backend]")
     source = """
-        import sys, celery, kubemq_celery
+        import sys, celery
         from celery.contrib.testing.worker import start_worker
 
         app = celery.Celery(broker=sys.argv[1], backend=sys.argv[1])
@@ -112,6 +118,37 @@ def test_the_backend_extra_brings_all_that_a_task_needs(environment, kubemq_url,
     """
     assert environment.script(source, kubemq_url, kubemq_prefix) == "10"
     assert "doctor" in environment.python("-m", "celery", "kubemq", "--help")
+
+
+TASKS = """
+import celery
+
+app = celery.Celery("tasks", broker="{url}", backend="{url}")
+
+@app.task
+def add(x, y):
+    return x + y
+"""
+
+
+@pytest.mark.parametrize("celery", ["celery==5.4.0 kombu==5.4.0", "celery"], ids=["old", "new"])
+@pytest.mark.parametrize("installer", ["pip", "uv"])
+@pytest.mark.parametrize("locate", [wheel_url, git_url], ids=["wheel", "git"])
+def test_a_url_is_all_that_a_program_needs(
+    locate, installer, celery, kubemq_url, kubemq_prefix, tmp_path
+):
+    environment = Environment(tmp_path, locate, installer)
+    environment.install(COMMON, TRANSPORT, BACKEND, *celery.split())
+    url = f"{kubemq_url}/{kubemq_prefix}production"
+    (tmp_path / "tasks.py").write_text(TASKS.format(url=url))
+    with environment.start("-m", "celery", "-A", "tasks", "worker", "-P", "solo") as worker:
+        try:
+            source = "import sys; sys.path.append(''); import tasks\n"
+            assert environment.script(source + "print(tasks.add.delay(4, 6).get(60))") == "10"
+            ping = ("-m", "celery", "-b", url, "inspect", "ping", "--timeout", "5")
+            assert "1 node online" in environment.python(*ping)
+        finally:
+            worker.kill()
 
 
 def test_the_backend_works_alone_through_its_entry_point(environment, kubemq_url, kubemq_prefix):
@@ -153,7 +190,8 @@ def test_the_sample_project_passes_outside_the_checkout(tmp_path):
 def test_the_wheel_and_the_sdist_hold_the_source_and_the_licence(name):
     src = ROOT / "packages" / FOLDERS[name] / "src"
     (marker,) = src.glob("*/py.typed")
-    source = {str(path.relative_to(src)) for path in (marker, *src.rglob("*.py"))}
+    paths = (marker, *src.rglob("*.py"), *src.glob("*.pth"))
+    source = {str(path.relative_to(src)) for path in paths}
 
     with zipfile.ZipFile(built(name, ".whl")) as wheel:
         files = wheel.namelist()
