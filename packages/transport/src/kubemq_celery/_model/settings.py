@@ -72,7 +72,7 @@ class TransportSettings(Settings):
             url := _url_of(connection), connection.transport_options, connection.ssl
         )
         # Celery's broker_port and broker_password fill in what the URL leaves out.
-        if connection.port and not re.search(r":\d+[\s/]*$", url):
+        if connection.port and not re.search(r":\d+\s*(/[^@]*)?$", url):
             settings = replace(settings, port=int(connection.port))
         if connection.password and not settings.has_token:
             settings = replace(settings, auth_token=str(connection.password).strip())
