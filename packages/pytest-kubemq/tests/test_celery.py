@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 import threading
@@ -82,7 +83,11 @@ def test_they_leave_the_process_as_they_found_it(kubemq_broker, kubemq_prefix):
     with running_app(kubemq_broker, kubemq_prefix) as app, running_worker(app):
         assert add.delay(1, 2).get(timeout=30) == 3
     assert state() == before
-    kubemq_broker.stop()  # The transport and the backend keep a subscription while it runs.
+    # The transport and the backend keep a subscription while the broker runs, and try to renew it
+    # until the app is garbage.
+    kubemq_broker.stop()
+    del app
+    gc.collect()
     kubemq_broker.wait_for(lambda: set(threading.enumerate()) <= threads, 30)
 
 

@@ -79,11 +79,11 @@ def project(pytester):
     pytester.makepyfile(shop=SHOP, test_shop=TESTS)
 
 
-def assert_reports_the_failure(result):
+def assert_reports_the_failure(result, scheduled):
     result.stdout.fnmatch_lines(
         [
             "*- KubeMQ broker -*",
-            "*kombu.delay.mail.*: 1 waiting*",
+            f"*kombu.delay.mail.*: {scheduled}",
             "*- Celery tasks -*",
             "* shop.remind* sent to mail, eta *'later'*",
             "* shop.remind* sent to mail: *'{0} %s <b>*",
@@ -91,14 +91,14 @@ def assert_reports_the_failure(result):
             "* shop.remind* raised AttributeError(*",
         ]
     )
-    result.stdout.no_fnmatch_line("*kombu.turn*waiting*")
+    result.stdout.no_fnmatch_line("*kombu.journal*waiting*")
 
 
 @pytest.mark.kubemq(only="fake")
 def test_one_ini_line_is_enough(run, project, developers):
     result = run()
     result.assert_outcomes(passed=4, failed=1)
-    assert_reports_the_failure(result)
+    assert_reports_the_failure(result, "1 waiting: shop.remind*")
     assert developers.channels() == []
 
 
@@ -106,7 +106,7 @@ def test_on_a_shared_server_each_test_has_a_namespace(run, project, developers, 
     others = set(kubemq_broker.channels())
     result = run(f"--kubemq={kubemq_broker.address}")
     result.assert_outcomes(passed=3, skipped=1, failed=1)
-    assert_reports_the_failure(result)
+    assert_reports_the_failure(result, "[1-9]* waiting or held, pads included")
     result.stdout.no_fnmatch_line("*reminded d*")
     queues = [name.split(".") for name in set(kubemq_broker.channels()) - others]
     assert len([name for name in queues if name[0] == "ns" and name[2:] == ["mail"]]) == 2
@@ -128,7 +128,7 @@ def test_the_app_is_put_back_with_its_pool_and_backend(kubemq_broker, kubemq_pre
     app.config_from_object({**settings, "CELERY_TASK_DEFAULT_QUEUE": "shop"}, namespace="CELERY")
 
     def use(name):
-        app.backend.store_result(app.send_task(name).id, name, "SUCCESS")
+        app.backend.store_result(app.send_task(name, task_id=name).id, name, "SUCCESS")
         return app.pool, app.producer_pool, app.backend, app.conf.broker_url
 
     before = use("before")
@@ -141,11 +141,12 @@ def test_the_app_is_put_back_with_its_pool_and_backend(kubemq_broker, kubemq_pre
 
     assert [(task.name, task.queue) for task in kubemq_broker.tasks()] == [("during", "shop")]
     assert [task.name for task in developers.tasks()] == ["before", "after"]
+    channels = {f"celery-result-{name}": name for name in ("before", "during", "after")}
     results = [
-        sum(name.startswith("celery-result-") for name in broker.channels())
+        {channels[name] for name in broker.channels() if name in channels}
         for broker in (kubemq_broker, developers)
     ]
-    assert results == [1, 2]
+    assert results == [{"during"}, {"before", "after"}]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,17 @@ def test_a_rejected_task_is_a_dead_task(kubemq_broker, kubemq_celery_app, kubemq
 
 
 @pytest.mark.kubemq(only="fake")
+def test_so_it_is_with_the_default_dead_letter_queue(request, kubemq_broker, kubemq_celery_app):
+    kubemq_celery_app.conf.broker_transport_options = {}
+    worker = request.getfixturevalue("kubemq_celery_worker")
+    result = kubemq_celery_app.send_task("refuse", ["a"])
+    worker.wait_until_idle(60)
+    (dead,) = kubemq_broker.wait_for(kubemq_broker.dead_tasks)
+    assert (dead.id, dead.queue, dead.reason) == (result.id, "celery", "rejected")
+    assert len(kubemq_broker.waiting("kombu.dead-letters")) == 1
+
+
+@pytest.mark.kubemq(only="fake")
 def test_tasks_have_their_options_and_can_be_filtered(kubemq_broker, kubemq_celery_app):
     send, tasks = kubemq_celery_app.tasks["mail.send"], kubemq_broker.tasks
     send.delay("a", to="x", cc="y")

@@ -139,15 +139,25 @@ def test_without_a_worker_tasks_wait_on_their_queue_for_weeks(request, kubemq_br
     assert app.ran == ["now", "soon", "later"]
 
 
-def test_a_worker_keeps_its_lease_for_a_year(kubemq_broker, kubemq_celery_worker, remind, caplog):
-    def leases():
-        return [each.channel for each in kubemq_broker.held() if ".lease." in each.channel]
+def test_a_worker_keeps_its_seat_for_a_year(kubemq_broker, kubemq_celery_worker, remind, caplog):
+    def journals():
+        return [name for name in kubemq_broker.channels() if ".journal." in name]
 
-    before = kubemq_broker.wait_for(leases)
-    kubemq_broker.advance(365 * DAY)
     assert remind.delay("a").get(timeout=30) == "a"
-    assert leases() == before
+    before = kubemq_broker.wait_for(journals)
+    kubemq_broker.advance(365 * DAY)
+    assert remind.delay("b").get(timeout=30) == "b"
+    assert journals() == before
+    assert kubemq_celery_worker.consumer.restart_count == 0
     assert caplog.text == ""
+
+
+def test_it_is_the_transports_scheduler_that_moves_a_task(kubemq_broker, remind):
+    remind.apply_async(["a"], countdown=DAY)
+    kubemq_broker.advance(DAY)
+    (message,) = kubemq_broker.waiting("ns.shop.mail")
+    assert "kombu-copy" in message.tags  # Each of its moves has this tag.
+    assert [each for each in kubemq_broker.waiting() if ".delay." in each.channel] == []
 
 
 @pytest.mark.kubemq(retention_seconds=3600)

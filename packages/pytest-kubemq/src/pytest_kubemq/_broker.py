@@ -1,6 +1,7 @@
 """What every kind of broker offers a test, and the plainest kind: one that is already running."""
 
 import abc
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,9 @@ import grpc
 from ._real_time import monotonic
 from ._settings import COMMUNITY, Settings, checked, seconds
 from ._wire import BOOKKEEPING, SERVICE, QueuesInfoRequest, QueuesInfoResponse
+
+# At its default level, gRPC writes to stderr whenever a broker stops with a stream still open.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 _T = TypeVar("_T")
 _B = TypeVar("_B", bound="Broker")
@@ -144,7 +148,7 @@ class Broker(abc.ABC):
 
     def _contents(self) -> list[str]:
         shown = [q for q in self._queues() if q.Waiting and not BOOKKEEPING.match(q.Name)]
-        return [f"{queue.Name}: {queue.Waiting} waiting or held" for queue in shown]
+        return [f"{queue.Name}: {queue.Waiting} waiting or held, pads included" for queue in shown]
 
     def _queues(self) -> list[Any]:
         reply = self._call("QueuesInfo", QueuesInfoRequest().SerializeToString())

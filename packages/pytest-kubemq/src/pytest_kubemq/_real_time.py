@@ -39,11 +39,12 @@ class _RealTime:
 
 
 @contextlib.contextmanager
-def real_time_in(*modules: str) -> Iterator[None]:
+def real_time_in(*modules: str, but: str = "") -> Iterator[None]:
     """Import these modules. Within the block, their whole packages see the machine's clocks."""
     packages = {importlib.import_module(name).__name__.partition(".")[0] for name in modules}
     with pytest.MonkeyPatch.context() as patch:
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] in packages and getattr(module, "time", None) is time:
+            is_included = name.partition(".")[0] in packages and name != but
+            if is_included and getattr(module, "time", None) is time:
                 patch.setattr(module, "time", _RealTime())
         yield

@@ -9,7 +9,9 @@ SERVICE = "kubemq.kubemq"
 #: The name on the messages by which a test learns that its worker has caught up with a queue.
 PROBE_TASK = "pytest_kubemq.probe"
 #: The channels on which the Celery transport keeps its books. A report leaves them out.
-BOOKKEEPING = re.compile(r"(ns\.[^.]+\.)?kombu\.(journal|lease|probe|registry|turn)\.")
+BOOKKEEPING = re.compile(r"(ns\.[^.]+\.)?kombu\.(journal|probe|registry|replies)\b")
+#: The metadata of the empty messages with which the transport and the backend fill up a peek.
+PAD = "kombu-filler/1"
 
 _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"string": _Field.TYPE_STRING, "int32": _Field.TYPE_INT32, "int64": _Field.TYPE_INT64}

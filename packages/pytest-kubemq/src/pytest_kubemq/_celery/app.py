@@ -29,6 +29,9 @@ _OF_THE_OLD_SERVER = (
     "queue_name_prefix",
 )
 
+#: This module compares a new task's ETA with the clock by which Celery wrote it: the user's.
+_READS_ETAS = "kubemq_celery._store.queues"
+
 #: The apps that are on a broker under test, each with that broker's timeline.
 running: dict[Any, Timeline] = {}
 
@@ -131,7 +134,7 @@ def on_broker(app: Any, broker: Broker, prefix: str | None, backend_choice: str)
         settings[key] = {**_portable(app.conf[key] or {}, options), **options}
 
     with (
-        real_time_in(*modules),
+        real_time_in(*modules, but=_READS_ETAS),
         timeline_of(broker) as timeline,
         redirected(app, settings),
         pinned(app, broker.url, kept or broker.url) if prefix else contextlib.nullcontext(),
@@ -139,6 +142,7 @@ def on_broker(app: Any, broker: Broker, prefix: str | None, backend_choice: str)
     ):
         _add_to_connections(app, options)
         patch.setitem(running, app, timeline)
+        patch.setattr(timeline, "apps", [*timeline.apps, app])
         yield
 
 

@@ -23,6 +23,7 @@ from .._fake.server import FakeKubeMQ
 from .._real_time import monotonic, wall_ns
 from .diary import Diary
 from .hooks import connected
+from .scheduling import run_scheduler
 
 #: How long `advance` waits for a worker that is getting nowhere, before it goes on without it.
 PATIENCE = 5.0
@@ -35,6 +36,8 @@ class Timeline:
     def __init__(self, broker: Broker | None = None) -> None:
         self.fake = broker if isinstance(broker, FakeKubeMQ) else None
         self.diary = Diary()
+        #: The apps that are on the broker.
+        self.apps: list[Any] = []
         #: Each returns once a worker has done all that is due.
         self.workers: list[Callable[[], None]] = []
         self._lock = threading.Lock()
@@ -88,12 +91,12 @@ class Timeline:
         """Release and run what is due, and return when more is."""
         assert self.fake
         now, deadline = self.now(), monotonic() + PATIENCE
-        self.fake._release_tasks(now)
+        self._release(now)
         while True:
             for catch_up in self.workers:
                 catch_up()
             # One may have been on its way between two channels.
-            again, soonest = self.fake._release_tasks(now)
+            again, soonest = self._release(now)
             if not again or monotonic() >= deadline:
                 break
             time.sleep(_RECHECK_SECONDS)
@@ -102,6 +105,14 @@ class Timeline:
             while self._stops and self._stops[0] <= now:
                 heapq.heappop(self._stops)
             return min([soonest, *self._stops[:1]])
+
+    def _release(self, now: float) -> tuple[bool, float]:
+        """Have each task that is due put on its queue. Return if any was, and when more are."""
+        assert self.fake
+        due = self.fake._end_due_delays(now)
+        for namespace in sorted(due.namespaces):
+            run_scheduler(self.apps, namespace)
+        return due.released or bool(due.namespaces), due.soonest
 
     def _time(self, task: Mapping[str, Any], field: str) -> float:
         return self._times.get(_key(task, field)) or _timestamp(task[field])

@@ -28,6 +28,7 @@ from .pacing import expiring_by
 from .routes import known_queues
 from .timeline import Timeline
 
+_DEAD_LETTERS = "kombu.dead-letters"
 _SHUTDOWN_TIMEOUT = 60.0
 _RECHECK_SECONDS = 0.02
 _USUAL_OPTIONS = {
@@ -55,10 +56,8 @@ def running_worker(app: Any, *, follows_tasks: bool = False, **options: Any) -> 
         options = {"loglevel": logging.getLogger().level, "logfile": None, **options}
         testing.setup_app_for_worker(app, options["loglevel"], options["logfile"])
         testing.test_worker_starting.send(sender=app)
-        if timeline.fake:
-            timeline.fake._expect_worker(transport_option(app, "namespace").lower())
         # Dead letters would run again.
-        unserved = {transport_option(app, "dead_letter_queue")}
+        unserved = {transport_option(app, "dead_letter_queue") or _DEAD_LETTERS}
         if follows_tasks:
             options["queues"] = [name for name in known_queues(app) if name not in unserved]
         worker = stack.enter_context(_thread(app, timeline, **options))

@@ -127,20 +127,6 @@ class Queue:
         for sequence in sorted(reader.assigned):
             self._start_wait(reader, sequence, self._clock.now())
 
-    def withdraw(self, sequence: int) -> bool:
-        """Remove a message with no reader's help, unless a client holds it."""
-        if any(sequence in reader.held for reader in self.readers):
-            return False
-        message = self.messages.pop(sequence)
-        self._parked.discard(sequence)
-        if sequence in self._fresh:
-            self._fresh.remove(sequence)
-        for reader in list(self.readers):
-            if message in reader.inbox:
-                reader.inbox.remove(message)
-            self._release(reader, sequence)
-        return True
-
     def spare(self, nanoseconds: int) -> None:
         """Leave this much of the coming time out of the ages of the channel and its messages."""
         self._spared += nanoseconds

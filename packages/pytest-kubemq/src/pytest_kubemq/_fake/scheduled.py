@@ -1,6 +1,7 @@
-"""What moving time must do for the Celery transport, whose workers would need real time for it.
+"""What moving time must know of the Celery transport: when its tasks are due, and what is its.
 
-It goes by what is on the wire: the transport's tags, channel names and client IDs.
+It goes by what is on the wire: the transport's tags, channel names and client IDs. The transport's
+own scheduler moves the tasks.
 """
 
 import contextlib
@@ -8,16 +9,16 @@ import json
 import math
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kubemq.grpc import kubemq_pb2 as pb
 
-from .._real_time import wall_ns
 from .clock import SECOND
 from .events import Events
-from .queues import Queues, copy
+from .queues import Queues
 
 _DUE, _EXPIRES = "kombu-due", "kombu-expires"
-_RUNG = re.compile(r"(?P<namespace>ns\.[^.]+\.)?kombu\.delay\.(?P<queue>.+)\.(\d|last)")
+_DELAY_CHANNEL = re.compile(r"(?:ns\.(?P<namespace>[^.]+)\.)?kombu\.(forward\.kombu\.)?delay\.")
 _CELERY_CLIENT = re.compile(r".*-queues-[0-9a-f]{8}")
 
 
@@ -41,35 +42,37 @@ def retime(
     if (due := translate(str(task_id), eta)) not in (None, eta):
         message.Tags[_DUE] = f"{due:.3f}"
         if (expires := _number(message, _EXPIRES)) < math.inf:
-            # Its time to live starts when the producer took it to be due.
-            lifetime = expires - max(eta, now + max(eta - wall_ns() / SECOND, 0))
+            # The producer counted its time to live from the latest of these.
+            lifetime = expires - max(eta, due, now)
             message.Tags[_EXPIRES] = f"{max(due, now) + lifetime:.3f}"
 
 
-def release_due(queues: Queues, now: float) -> tuple[bool, float]:
-    """Put each task that is due on its queue.
+class Due(NamedTuple):
+    #: Whether a task that was due has just left the server's own delay.
+    released: bool
+    #: The namespaces in which a task that is due still waits for the scheduler.
+    namespaces: set[str]
+    #: When the next task is due, of those that are not yet.
+    soonest: float
 
-    Return whether there was any, and when the next one is due. A task that a worker is holding, to
-    move it, stays where it is, and counts.
-    """
-    waiting: list[tuple[pb.QueueMessage, re.Match[str] | None]]
-    waiting = [(message, None) for message in queues.delays.messages()]
-    for name, queue in queues.channels.items():
-        if match := _RUNG.fullmatch(name):
-            waiting += [(message, match) for message in queue.messages.values()]
-    found = False
-    for message, rung in sorted(waiting, key=lambda each: _number(each[0], _DUE)):
+
+def end_due_delays(queues: Queues, now: float) -> Due:
+    """The server's delay is in whole seconds, so it can outlast a task's ETA a little."""
+    released, namespaces, soonest = False, set(), math.inf
+    for message in queues.delays.messages():
         if (due := _number(message, _DUE)) > now:
-            return found, due
-        found = True
-        if not rung:  # The server's delay is in whole seconds, so it can end a little late.
+            soonest = min(soonest, due)
+        else:
             queues.delays.end(message)
-        elif queues.channels[rung.string].withdraw(message.Attributes.Sequence):
-            moved, level = copy(message), message.Tags.get("kombu-level")
-            target = f"kombu.priority.{rung['queue']}.{level}" if level else rung["queue"]
-            moved.Channel = (rung["namespace"] or "") + target
-            queues.send(moved)
-    return found, math.inf
+            released = True
+    for name, queue in queues.channels.items():
+        if match := _DELAY_CHANNEL.match(name):
+            for message in queue.messages.values():
+                if (due := _number(message, _DUE)) > now:
+                    soonest = min(soonest, due)
+                else:
+                    namespaces.add(match["namespace"] or "")
+    return Due(released, namespaces, soonest)
 
 
 def keep_young(queues: Queues, events: Events, seconds: float, since: float) -> None:
@@ -88,7 +91,7 @@ def keep_young(queues: Queues, events: Events, seconds: float, since: float) -> 
                 if "queue" not in message.Tags:
                     if stamps.ExpirationAt and stamps.Timestamp > since * SECOND:
                         stamps.ExpirationAt += span
-                elif not _RUNG.fullmatch(name):
+                elif not _DELAY_CHANNEL.match(name):
                     stamps.Timestamp += span  # Or workers would send the task again, to save it.
     for name, log in events.logs.items():
         if name.endswith("kombu.registry"):

@@ -15,8 +15,8 @@ from kubemq.grpc import kubemq_pb2 as pb
 from .._broker import Broker, BrokerError, Series
 from .._settings import LOOPBACK, Settings, checked, flag, text, whole_number
 from .._settings import seconds as read_seconds
-from .._wire import BOOKKEEPING
-from . import scheduled, shortcuts
+from .._wire import BOOKKEEPING, PAD
+from . import scheduled
 from .clock import SECOND, Clock
 from .queue import Queue
 from .records import Message, Task, summary, to_message, to_tasks
@@ -160,6 +160,7 @@ class FakeKubeMQ(Broker):
                     to_message(message)
                     for sequence, message in queue.messages.items()
                     if sequence not in held and not self._service.queues.is_expired(message)
+                    if message.Metadata != PAD
                 ]
         return found
 
@@ -171,6 +172,7 @@ class FakeKubeMQ(Broker):
                 for queue in self._select(channel)
                 for sequence, message in queue.messages.items()
                 if any(sequence in reader.held for reader in queue.readers)
+                if message.Metadata != PAD
             ]
 
     def delayed(self, channel: str | None = None) -> list[Message]:
@@ -205,18 +207,13 @@ class FakeKubeMQ(Broker):
         with self._clock.lock:
             return list(self._service.envelopes.values())
 
-    def _expect_worker(self, namespace: str) -> None:
-        with self._clock.lock:
-            self._service.takes_shortcuts = True
-            shortcuts.leave_checkpoint(self._service.queues, namespace)
-
     def _retime(self, message: pb.QueueMessage) -> None:
         if timeline := self._timeline:
             scheduled.retime(message, timeline.translate, self._clock.now() / SECOND)
 
-    def _release_tasks(self, now: float) -> tuple[bool, float]:
+    def _end_due_delays(self, now: float) -> scheduled.Due:
         with self._clock.lock:
-            return scheduled.release_due(self._service.queues, now)
+            return scheduled.end_due_delays(self._service.queues, now)
 
     def _skip(self, seconds: float, since: float) -> None:
         with self._clock.lock:

@@ -12,7 +12,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 from .._real_time import wall_ns
 from .._settings import CURRENT, Settings
 from .._wire import SERVICE, QueuesInfoRequest
-from . import admin, errors, shortcuts
+from . import admin, errors
 from .call import Call
 from .clock import SECOND, Clock
 from .cluster import MANAGEMENT_CHANNEL, Cluster
@@ -46,7 +46,6 @@ class Service:
         self._started = 0
         self.host = ""
         self._stalls = 0
-        self.takes_shortcuts = False
         self.sends_to_refuse = 0
         self.channel_to_refuse: str | None = None
         # What may be a Celery task, by MessageID. Decoding waits until a test asks.
@@ -203,8 +202,6 @@ class Service:
 
     def _send(self, message: pb.QueueMessage, call: Call) -> pb.SendQueueMessageResult:
         self.queues.metrics.sent("queues", message.Channel, message.ClientID)
-        if self.takes_shortcuts and shortcuts.is_filler(self.queues, message):
-            return pb.SendQueueMessageResult(SentAt=self.queues.clock.now())
         if self.sends_to_refuse and self.channel_to_refuse in (None, message.Channel):
             self.sends_to_refuse -= 1
             return pb.SendQueueMessageResult(
@@ -246,8 +243,7 @@ class Service:
                 elif self._settings.channel_management:
                     return self._management.handle(request)
                 # Otherwise this is an ordinary query that nobody answers.
-                if not (self.takes_shortcuts and shortcuts.is_management_probe(request)):
-                    call.wait(lambda: call.cancelled, request.Timeout / 1000)
+                call.wait(lambda: call.cancelled, request.Timeout / 1000)
                 raise Refusal(errors.REQUEST_TIMEOUT)
 
     def _upstream(

@@ -5,6 +5,7 @@ their own workers are scaled to zero. Each rung is in the order of leaving, so o
 matters.
 """
 
+import contextlib
 import itertools
 import math
 import threading
@@ -18,10 +19,11 @@ from kubemq_celery_common.timings import timings
 
 from .._model import envelope as env
 from .._model.records import Record
+from .._model.settings import TransportSettings
 from .._registry.claims import Claim, Claims
 from .._registry.duty import Duty
 from .._store.queues import Queues
-from .._store.readers import QueueReader, close_all
+from .._store.readers import QueueReader, close_all, visit
 
 
 @dataclass
@@ -55,6 +57,24 @@ class Scheduler:
                 moved, soonest = self._move(sure=True)
             if not moved:
                 return soonest
+
+    def stand_in(self) -> None:
+        """Instead of running, borrow every rung from whoever tends it, and move all that is due.
+
+        It has all of them before it moves any message, so that no other move is half done.
+        """
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._rungs.clear)
+            moved = True
+            while moved:
+                self._server.registry.catch_up()
+                for channel, (queue, number) in self._wanted().items():
+                    if channel not in self._rungs:
+                        claim = stack.enter_context(self._claims.borrow(channel))
+                        reader = QueueReader(self._server, queue, channel, claim.confirm)
+                        stack.callback(close_all, [reader])
+                        self._rungs[channel] = _Rung(number, claim, reader)
+                moved = sum(self._move_page(rung, True) for rung in self._rungs.values()) > 0
 
     def close(self) -> None:
         self.duty.stop()
@@ -105,10 +125,14 @@ class Scheduler:
         due = env.number(message, env.DUE)
         return self._server.ladders.shape.leaves_at(rung.number, message.timestamp, due)
 
-    def _tend_claims(self) -> None:
+    def _wanted(self) -> dict[str, tuple[str, int]]:
+        """Return the channel of each rung that it should tend, with its queue and its number."""
         server = self._server
         queues = server.with_ladders() if self._is_on() else set()
-        wanted = {c: (queue, n) for queue in queues for c, n in server.rungs(queue).items()}
+        return {c: (queue, n) for queue in queues for c, n in server.rungs(queue).items()}
+
+    def _tend_claims(self) -> None:
+        server, wanted = self._server, self._wanted()
         self._give_up(
             [
                 channel
@@ -134,3 +158,9 @@ class Scheduler:
         rungs = [self._rungs.pop(each) for each in channels]
         close_all(each.reader for each in rungs)
         self._claims.release(each.claim for each in rungs)
+
+
+def move_what_is_due(settings: TransportSettings) -> None:
+    """Move all that is due now, whichever process leads. pytest-kubemq calls this to skip time."""
+    with visit(server := Queues(settings)) as visitor:
+        Scheduler(server, visitor.claims, lambda: True).stand_in()
