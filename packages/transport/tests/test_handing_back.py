@@ -119,7 +119,7 @@ def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(
             connection.drain_events(timeout=60)
         started.append(ours() - before)
         connection.close()
-        assert not any(each.is_alive() for each in started[-1])
+        assert [each.name for each in started[-1] if each.is_alive()] == []
     assert len(started[0]) == len(started[1]) > 0
 
 

@@ -308,7 +308,9 @@ def put_back(
             with contextlib.suppress(KubeMQError):
                 left = [each for each in take.messages() if is_new(each) and not is_pad(each)]
         while left:
-            client.send(Message(channel, left[0].body, left[0].tags, left[0].metadata))
+            # The channel's next reader may have peeked at it too, and then knows it by this tag.
+            tags = {COPY_TAG: f"/{key_of(left[0])}", **left[0].tags}
+            client.send(Message(channel, left[0].body, tags, left[0].metadata))
             del left[0]
 
     with contextlib.suppress(KubeMQError):
