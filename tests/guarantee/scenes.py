@@ -94,9 +94,9 @@ def moving_a_delay(trial):
     rung = f"kombu.delay.{QUEUE}.0"
     for page in Reader(trial.server.client, QUEUE).pages():
         trial.server.send(moved(each, rung) for each in page)
+    trial.server.registry.put(Record("uses", QUEUE, (rung,)))
     trial.consume("other")
     trial.arm()
-    trial.server.registry.put(Record("uses", QUEUE, (rung,)))
     lead(trial.victim)
     trial.drain_until(lambda: trial.size() >= 3 and trial.has_done("Take delay"))
 
@@ -153,6 +153,6 @@ SCENES = {
     shutting_down: ["Send queue", "Send journal", "Pad journal", "Peek journal", "Take journal"],
     moving_a_delay: ["Peek delay", "Send queue", "Take delay"],
     renewing: ["Send queue", "Take queue"],
-    rescuing: ["SendEvent seat", "Peek journal", "Send journal", "Take journal", "Send queue"],
+    rescuing: ["SendEvent seat", "Peek journal", "Take journal", "Send queue"],
     salvaging: ["Send forward"],
 }

@@ -22,7 +22,7 @@ from tests.support.interposer import HANG, Interposer
 
 QUEUE, DEAD = "tasks", "dead"
 #: A short deadline, so that a hang is over soon.
-HANG_OPTIONS = {"connection_timeout": 1.5}
+HANG_OPTIONS = {"connection_timeout": 1.5, "max_send_size": 100_000}
 OPTIONS = {"dead_letter_queue": DEAD, "max_retries": 0}
 
 

@@ -71,6 +71,7 @@ class Reader:
         self._asked_at = 0.0
         self._watch: Pending | None = None
         self._take: tuple[Pending, list[Message]] | None = None
+        self._take_is_late = 0.0
 
     def before_take(self) -> None:
         """Raise unless this is still the channel's only reader."""
@@ -103,7 +104,8 @@ class Reader:
 
     @property
     def removing(self) -> bool:
-        return bool(self._take and not self._take[0].done)
+        """Whether `finish` would have to wait."""
+        return bool(self._take and not self._take[0].done and time.monotonic() < self._take_is_late)
 
     def expect(self, count: int) -> None:
         """Say that the channel has at least this many messages, to spare pages their growth."""
@@ -171,6 +173,8 @@ class Reader:
         self.before_take()
         self.handled.update(each.sequence for each in doomed)
         self._take = self.client.start_take(self.channel, end, wake), doomed
+        patience = 1 + self.client.deadline(sum(len(each.body) for each in doomed))
+        self._take_is_late = time.monotonic() + patience
         for key in map(key_of, messages):
             self._latest_keys[key] = None
             if len(self._first_keys) < _KEYS:
@@ -194,7 +198,7 @@ class Reader:
         trusted, self._trusted, self.position = self._trusted, False, None
         handled = set(self.handled)
         surplus = partial(put_back, self.client, take, lambda each: each.sequence not in handled)
-        if not take.wait(1 + self.client.deadline(sum(len(each.body) for each in doomed))):
+        if not take.wait(max(self._take_is_late - time.monotonic(), timings.beat)):
             surplus(self.channel)
             raise TimedOut(f"KubeMQ did not answer in time for {self.channel!r}")
         taken = take.messages()

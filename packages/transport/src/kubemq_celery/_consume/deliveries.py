@@ -98,9 +98,9 @@ class Deliveries:
         return True
 
     def parked_before(self, moment: float) -> list[Delivery]:
-        """Take out what has waited for a consumer since then. The caller must settle each."""
+        """Take out what has waited for a consumer since then."""
         old = [channel for channel, (since, _) in self._parked.items() if since <= moment]
-        return [each for channel in old for each in self._parked.pop(channel)[1]]
+        return self._take_out([each for channel in old for each in self._parked.pop(channel)[1]])
 
     def excess_before(self, moment: float) -> list[Delivery]:
         """Take out what is reserved past the limit, if it has waited since then."""
@@ -108,7 +108,19 @@ class Deliveries:
             return []
         excess = [self._ready.pop() for _ in range(self.window.excess)]
         self.window.buffered = len(self._ready)
-        return excess[::-1]
+        return self._take_out(excess[::-1])
+
+    def clear(self) -> list[Delivery]:
+        self._ready.clear()
+        self._parked.clear()
+        self.window.buffered = 0
+        return self._take_out(list(self.all))
+
+    def _take_out(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """From here on only the caller has them, so no two threads hand one back."""
+        for each in deliveries:
+            del self.all[each]
+        return deliveries
 
     def _lot(self, channel: str) -> deque[Delivery]:
         return self._parked.setdefault(channel, (time.monotonic(), deque()))[1]

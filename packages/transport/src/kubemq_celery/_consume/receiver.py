@@ -88,13 +88,14 @@ class Receiver:
             self._send(self._credit.route({}))
             self._table.consumed.clear()
             self._lock.wait_for(lambda: self.error or not self._credit.lent, timings.lease)
-            is_in_doubt, remaining = self._credit.lent > 0, list(self._table.all)
+            is_in_doubt = self._credit.lent > 0
+            remaining = self._table.clear() if not self._member.error else []
             self._credit.lines.clear()
         try:
             if is_in_doubt:
                 self._keeper.look_for_strays(timings.lease)
+            self._hand_back(sorted(remaining, key=lambda each: not each.delivered))
             if not self._member.error:
-                self._hand_back(sorted(remaining, key=lambda each: not each.delivered))
                 self._keeper.write_notes()
         except KubeMQError as error:
             logger.warning("Leaving unsettled messages to be recovered: %s", error)
@@ -327,6 +328,8 @@ class Receiver:
 
     def _hand_back(self, deliveries: list[Delivery], *, to_front: bool = False) -> None:
         """Return messages to their queues, through no fault of their own."""
+        if not deliveries:
+            return
         server, copies = self._server, []
         try:
             for each in deliveries:
@@ -339,11 +342,9 @@ class Receiver:
                     self._send_to_front(queue, copy)
             server.send(copies)
         except KubeMQError:
-            with self._lock:
-                self._keeper.disown(e.key for e in deliveries if self._table.settle(e))
+            self._keeper.disown(each.key for each in deliveries)
             raise
-        for each in deliveries:
-            self.settle(each)
+        self._keeper.settle(each.key for each in deliveries)
 
     def _send_to_front(self, queue: QueueSpec, copy: Message) -> None:
         if not self._server.with_priorities(queue).max_priority:

@@ -51,6 +51,7 @@ class Member:
         #: When the last echo that came back was sent, and how often one has come too late.
         self.heard_until, self.lapses = time.monotonic(), 0
         self._echo_sent, self._echo_is_out, self._next_beat = 0.0, False, 0.0
+        self._beats_unheard = 0
         self._echoed = threading.Event()
         #: For each watched address, the echoes since it was heard, and when it was asked about.
         self._misses: dict[str, int] = {}
@@ -188,6 +189,7 @@ class Member:
     def _on_echo(self, _: str, sent: float, __: bytes) -> None:
         self.lapses += not self.is_heard
         self.heard_until = max(self.heard_until, sent)
+        self._beats_unheard = 0
         self._echoed.set()
         # After a stall several come at once, before anyone has had time to answer.
         if sent == self._echo_sent:
@@ -214,6 +216,14 @@ class Member:
                 self._misses.pop(address, None)
             elif self._misses.get(address):
                 self.tell(address, "ping")
+        # Beats are counted, not seconds, so that a suspension is not blamed on the server.
+        self._beats_unheard += 1
+        if self._beats_unheard * timings.beat > self.client.deadline(
+            self.client.settings.max_send_size
+        ):
+            self.fail(
+                ConnectionFailed(f"KubeMQ at {self.client.settings.address} delivers no events")
+            )
         if not self._echo_is_out or now - self._echo_sent > timings.lease:
             self._echo_sent, self._echo_is_out = now, True
             self.tell(self.address, "echo", now)
