@@ -3,6 +3,7 @@
 import contextlib
 import os
 import types
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -81,6 +82,14 @@ def test_failover_keeps_tls(deployment, serve_tls, pem, dead_address):
     deployment.send("work", "key")
     deployment.wait_for_count(1)
     assert f"Connected to {live}" in worker.log
+
+
+def test_an_authority_that_notepad_saved_is_read(deployment, serve_tls, pem, tmp_path):
+    (saved := tmp_path / "saved.pem").write_text(
+        Path(pem["ca"]).read_text(), encoding="utf-8-sig", newline="\r\n"
+    )
+    use(deployment, f"kubemq+tls://{serve_tls()}", tls_ca_file=saved)
+    assert deployment.send("add", 1, 2, retry=False).id
 
 
 def test_an_untrusted_server_is_refused(deployment, serve_tls, pem):

@@ -5,6 +5,7 @@ instead of waiting out gRPC's back-off or writing into a dead socket.
 """
 
 import atexit
+import codecs
 import functools
 import os
 import sys
@@ -252,15 +253,29 @@ def dial(settings: Settings) -> grpc.Channel:
         ("grpc.http_proxy", settings.proxy) if settings.proxy else ("grpc.enable_http_proxy", 0),
     ]
     if not settings.tls_enabled:
-        return grpc.insecure_channel(settings.address, options)
+        return _uncounted(grpc.insecure_channel(settings.address, options))
     if settings.tls_server_name:
         options.append(("grpc.ssl_target_name_override", settings.tls_server_name))
     ca, key, certificate = (
-        Path(path).read_bytes() if path else None
+        # gRPC finds no PEM block behind the byte-order mark with which Notepad starts a file.
+        Path(path).read_bytes().removeprefix(codecs.BOM_UTF8) if path else None
         for path in (settings.tls_ca_file, settings.tls_key_file, settings.tls_cert_file)
     )
     credentials = grpc.ssl_channel_credentials(ca, key, certificate)
-    return grpc.secure_channel(settings.address, credentials, options)
+    return _uncounted(grpc.secure_channel(settings.address, credentials, options))
+
+
+def _uncounted(channel: grpc.Channel) -> grpc.Channel:
+    """Keep gRPC from holding a thread for this channel under gevent. It must never be closed.
+
+    While gRPC counts any open channel, that thread waits on a C++ condition variable for credential
+    plugins, which we do not use. A forked child that exits would wait for ever to destroy the
+    variable, as it inherits the record of a waiter and not the thread.
+    """
+    cygrpc = sys.modules["grpc._cython.cygrpc"]
+    if cygrpc.g_gevent_activated:
+        cygrpc.gevent_decrement_channel_count()
+    return channel
 
 
 def _adapt_to_green_threads() -> None:
