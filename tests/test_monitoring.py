@@ -108,8 +108,10 @@ def test_metrics_are_the_same_through_each_node_and_download_no_queue(deployment
     assert Client(Settings.read(deployment.url, {})).peek(deployment.queue)[0].sequence == 1
 
 
-def test_flower_shows_the_queues(deployment):
-    deployment.configure(task_queue_max_priority=5, broker_transport_options={"namespace": "shop"})
+def test_flower_shows_the_queues(deployment, tmp_path):
+    (token := tmp_path / "token").write_text("secret")
+    options = {"namespace": "shop", "auth_token_file": str(token)}
+    deployment.configure(task_queue_max_priority=5, broker_transport_options=options)
     for priority in (0, 0, 3):
         deployment.send("work", "key", priority=priority)
     deployment.send("work", "key", queue="unserved")

@@ -1,12 +1,13 @@
 """Deployments that share a server, and moving tasks between them."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 from kombu import Connection, Queue
 
-from kubemq_celery_common import KubeMQWarning
-from kubemq_celery_common.errors import warn_once
+from kubemq_celery_common import ConfigurationError
 from tests.support.commands import ask, problems
 from tests.support.events import listening
 
@@ -43,15 +44,39 @@ def test_two_namespaces_see_nothing_of_each_other(deployment, own_broker):
     assert all(name.startswith(("ns.staging.", "ns.production.")) for name in own_broker.channels())
 
 
-def test_global_keyprefix_is_called_out_and_its_tasks_still_run(deployment):
-    warn_once.cache_clear()
+def test_global_keyprefix_with_no_namespace_stops_everything(deployment):
     deployment.configure(broker_transport_options={"global_keyprefix": "prod:"})
-    with pytest.warns(KubeMQWarning, match="does NOT keep deployments apart"):
+    with pytest.raises(ConfigurationError, match="does not keep deployments apart"):
         deployment.send("work", "queued")
-    assert problems(ask(deployment, "doctor", status=1))[0] == ("settings", "failed")
-    worker = deployment.worker(pool="solo")
-    deployment.wait_for_count(1)
-    assert "ERROR/MainProcess] global_keyprefix 'prod:' does NOT" in worker.log
+    worker = deployment.worker(pool="solo", wait=False)
+    assert problems(ask(deployment, "doctor", status=1)) == [("settings", "failed")]
+    assert worker.wait() != 0
+    assert "global_keyprefix 'prod:' does not keep deployments apart" in worker.log
+
+
+def test_a_url_alone_finds_the_workers_of_its_namespace(deployment):
+    url = f"{deployment.url}/{deployment.prefix}production"
+    deployment.configure(control_exchange="celery")
+    deployment.send("work", "outside")
+    worker = deployment.worker(pool="solo", broker_url=url, result_backend=url)
+    app = deployment.new_app(broker_url=url, result_backend=deployment.url)
+    assert app.tasks["add"].delay(4, 6).get(timeout=60) == 10
+    command = [sys.executable, "-m", "celery", "-b", url, "inspect", "ping", "-d", worker.name]
+    assert "pong" in subprocess.check_output([*command, "--timeout=30"], text=True)
+    assert deployment.ran() == []
+
+
+def test_move_takes_namespaces_from_urls(deployment):
+    first, second = (f"{deployment.url}/{deployment.prefix}{name}" for name in ("a", "b"))
+    deployment.send("work", "key")
+    deployment.configure(broker_url=first, broker_transport_options={"global_keyprefix": "a:"})
+    moved = [{"queue": deployment.queue, "waiting": 1, "scheduled": 0}]
+    assert ask(deployment, "move", "--from-namespace", "", "-Q", deployment.queue) == moved
+    status, output = deployment.run("kubemq", "move", "--to", second, "--to-namespace", "c")
+    assert (status, "leave out --to-namespace" in output) == (1, True)
+    assert ask(deployment, "move", "--to", second) == moved
+    deployment.configure(broker_url=second)
+    assert deployment.size() == 1
 
 
 def test_move_brings_waiting_and_scheduled_tasks_into_a_namespace(deployment):

@@ -6,6 +6,7 @@ import flower.utils.broker
 import flower.views
 import pytest
 from celery import beat, platforms
+from celery.bin import migrate
 from celery.concurrency import asynpool
 from celery.worker import loops
 from celery.worker.consumer import Consumer, gossip, mingle
@@ -21,6 +22,7 @@ RELIES_ON = {
         (flower.views, "Broker(app.broker_uri_with_password,"),
         (flower.utils.broker.Broker, "def __new__(cls, broker_url"),
     ],
+    "migrate_into_the_namespace": [(migrate, "migrate_tasks(Connection(source),")],
     "allow_mingle_and_gossip": [
         (mingle, "in self.compatible_transports"),
         (gossip, "in self.compatible_transports"),

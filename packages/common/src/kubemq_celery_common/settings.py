@@ -12,7 +12,7 @@ from .errors import AuthenticationFailed, ConfigurationError, warn_once
 from .names import in_namespace
 from .url import format_address, parse_url
 
-__all__ = ["KEY_PREFIX_WARNING", "SERVER_MAX_SIZE", "Settings", "key_prefix_in", "option"]
+__all__ = ["SERVER_MAX_SIZE", "Settings", "option", "option_in"]
 
 T = TypeVar("T")
 S = TypeVar("S", bound="Settings")
@@ -28,19 +28,15 @@ _SSL_KEYS = {
     "server_hostname": "tls_server_name",
 }
 
-# Taken as a namespace, it would hide the tasks that release 0.1 queued while ignoring it.
-_KEY_PREFIX = "global_keyprefix"
-KEY_PREFIX_WARNING = (
-    "global_keyprefix {!r} does NOT keep deployments apart on KubeMQ: all that have no namespace "
-    "share their tasks and results. Set the option 'namespace', and bring queued tasks along "
-    "with `celery kubemq move`."
-)
+#: The options by which Redis and SQS keep deployments apart. We do not take one for a namespace,
+#: as that would hide the tasks that were queued while it was ignored.
+_PREFIXES = ("global_keyprefix", "queue_name_prefix")
 
 
-def key_prefix_in(options: Mapping[str, Any]) -> str:
-    """Return what options that were written for Redis give as their ``global_keyprefix``."""
-    given = (value for key, value in options.items() if str(key).strip().lower() == _KEY_PREFIX)
-    return str(next(given, None) or "").strip()
+def option_in(options: Mapping[str, Any], name: str) -> str:
+    """Return an option as text, however its name was typed, or nothing if it is not set."""
+    given = (value for key, value in options.items() if str(key).strip().lower() == name)
+    return "" if (value := next(given, None)) is None else str(value).strip()
 
 
 def option(default: T, read: Callable[[object], T], *, secret: bool = False) -> T:
@@ -96,12 +92,23 @@ class Settings:
                 f"The URL gives the namespace {where.namespace!r}, but the option 'namespace' is "
                 f"{namespace!r}. Remove one of them."
             )
-        if (prefix := key_prefix_in(options)) and not namespace:
-            warn_once(KEY_PREFIX_WARNING.format(prefix))
         implied = where.tls or use_ssl or any(given[key] for key in given if key.startswith("tls_"))
         if implied and not given.setdefault("tls_enabled", True):
             raise ConfigurationError("tls_enabled is false, but the URL or a setting asks for TLS")
-        return cls(host=where.host, port=where.port, **given)
+        settings = cls(host=where.host, port=where.port, **given)
+        for name in _PREFIXES:
+            settings.need_namespace_for(name, option_in(options, name))
+        return settings
+
+    def need_namespace_for(self, name: str, value: str) -> None:
+        """Raise if a setting that kept deployments apart on another broker is all that does."""
+        if value and not self.namespace:
+            raise ConfigurationError(
+                f"{name} {value!r} does not keep deployments apart on KubeMQ. Give each a "
+                "namespace, as in kubemq://HOST:PORT/NAMESPACE, and bring its queued tasks along "
+                "with `celery kubemq move --from-namespace ''`. If the server has only this "
+                f"deployment, you can remove {name} instead."
+            )
 
     @classmethod
     def _read_options(cls, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +116,7 @@ class Settings:
         given = {}
         for key, value in options.items():
             name = str(key).strip().lower()
-            if name in cls.FOREIGN or name == _KEY_PREFIX:
+            if name in cls.FOREIGN or name in _PREFIXES:
                 continue
             if name in cls.OBSOLETE:
                 warn_once(f"The KubeMQ option {name!r} has no effect: {cls.OBSOLETE[name]}.")

@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from . import values
 from .errors import ConfigurationError
 
-__all__ = ["DEFAULT_PORT", "format_address"]
+__all__ = ["DEFAULT_PORT", "format_address", "parse_url"]
 
 DEFAULT_PORT = 50000
 

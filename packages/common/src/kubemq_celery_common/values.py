@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from datetime import timedelta
 
-__all__ = ["count", "flag", "positive_count", "positive_seconds", "seconds", "text"]
+__all__ = ["count", "flag", "label", "positive_count", "positive_seconds", "seconds", "text"]
 
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),

@@ -13,7 +13,7 @@ Connection String
 =================
 .. code-block::
 
-    kubemq[+tls]://[:TOKEN@]HOST[:PORT]
+    kubemq[+tls]://[:TOKEN@]HOST[:PORT][/NAMESPACE]
 
 Transport Options
 =================
@@ -26,6 +26,7 @@ Transport Options
 """
 
 import contextlib
+import dataclasses
 import functools
 import os
 import time
@@ -108,8 +109,12 @@ class Transport(virtual.Transport):  # type: ignore[misc]
 
     def as_uri(self, uri: str, include_password: bool = False, mask: str = "**") -> str:
         # Kombu's version cannot write an IPv6 address, nor the fields left by a failover.
-        token = quote(self._settings.token() if include_password else "", safe="")
-        return self._settings.masked_url(token if include_password else mask)
+        settings = self._settings
+        if not include_password:
+            return settings.masked_url(mask)
+        # Flower connects with this URL and the app's options, which name the token's file.
+        settings = dataclasses.replace(settings, auth_token_file="")
+        return settings.masked_url(quote(settings.token(), safe=""))
 
     def establish_connection(self) -> "Transport":
         self._queues = Queues(self._settings)

@@ -10,3 +10,4 @@ def register() -> None:
     patches.keep_grpc_files_in_children()
     patches.describe_tasks_in_headers()
     when_imported(["flower.utils.broker"], patches.show_queues_in_flower)
+    when_imported(["celery.bin.migrate"], patches.migrate_into_the_namespace)

@@ -65,6 +65,14 @@ def show_queues_in_flower() -> None:
     Broker.__new__ = choose_ours_too
 
 
+def migrate_into_the_namespace() -> None:
+    """``celery migrate`` connects with its two URLs alone, with none of the app's options."""
+    from .._model.settings import default_namespaces
+    from .migrate import default_namespace
+
+    default_namespaces.append(default_namespace)
+
+
 def allow_mingle_and_gossip() -> None:
     """Celery enables these by a list of transports' names."""
     from celery.worker.consumer import Gossip, Mingle

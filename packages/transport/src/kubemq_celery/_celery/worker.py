@@ -1,6 +1,5 @@
 """What a Celery worker needs on top of the Kombu transport."""
 
-import logging
 import re
 from typing import Any
 
@@ -9,12 +8,9 @@ from celery.worker.consumer import Connection
 
 from kubemq_celery_common import Refused
 from kubemq_celery_common.errors import as_connection_error
-from kubemq_celery_common.settings import KEY_PREFIX_WARNING, key_prefix_in
 
 from .._consume.node import Node, acquire
 from . import patches
-
-logger = logging.getLogger(__name__)
 
 
 def install(app: Any) -> None:
@@ -42,10 +38,6 @@ class KubeMQStep(bootsteps.StartStopStep):  # type: ignore[misc]
         transport._may_run_ahead = consumer.prefetch_multiplier > 1
         if server.settings.dead_letter_failures:
             patches.keep_failed_tasks()
-        if (
-            prefix := key_prefix_in(connection.transport_options)
-        ) and not server.settings.namespace:
-            logger.error(KEY_PREFIX_WARNING.format(prefix))
         try:
             self._node = acquire(server)
         except Refused as error:

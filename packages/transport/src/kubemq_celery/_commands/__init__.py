@@ -27,6 +27,13 @@ _REFRESH = 2
 @click.group(commands=[waiting, scheduled, dead_letters])
 def kubemq() -> None:
     """Look after a KubeMQ broker."""
+    # A worker does this first. It sets Django up, and imports the tasks with their routes.
+    try:
+        current_app().loader.init_worker()
+        current_app().finalize()
+    except Exception as error:  # It runs the project's own code.
+        problem = printable(f"{type(error).__name__}: {error}")
+        raise click.ClickException(f"Cannot load the app as a worker would: {problem}") from error
 
 
 @kubemq.command()

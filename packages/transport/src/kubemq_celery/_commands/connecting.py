@@ -8,7 +8,7 @@ from typing import Any
 
 from celery.backends.base import DisabledBackend
 
-from kubemq_celery_common import ConfigurationError, ConnectionFailed
+from kubemq_celery_common import ConfigurationError, ConnectionFailed, values
 
 from .._model.channels import CHECKPOINT
 from .._model.routing import QueueSpec
@@ -21,24 +21,25 @@ def has_stored_results(app: Any) -> bool:
     return not isinstance(app.backend, DisabledBackend) and app.backend.as_uri() != "rpc://"
 
 
-def options_in(app: Any, namespace: str | None) -> dict[str, Any]:
-    """Return the app's transport options, for another namespace if one is given."""
-    options: dict[str, Any] = dict(app.conf.broker_transport_options)
-    if namespace is None:
-        return options
-    others = {key: value for key, value in options.items() if key.strip().lower() != "namespace"}
-    return {**others, "namespace": namespace}
+def in_namespace(settings: TransportSettings, typed: str | None) -> TransportSettings:
+    """Return the settings for a namespace that was given as a flag. An empty one means none."""
+    if typed is None:
+        return settings
+    try:
+        return replace(settings, namespace=typed.strip() and values.label(typed))
+    except ValueError as expected:
+        raise ConfigurationError(f"A namespace must be {expected}, not {typed!r}") from None
 
 
 def connect(app: Any, namespace: str | None = None) -> Queues:
     """Return the first of the app's brokers that answers, without waiting for any to come up."""
     with app.connection_for_read() as connection:
-        connection.transport_options = options_in(app, namespace)
         if connection.transport.driver_type != "kubemq":
             raise ConfigurationError(f"The broker is not KubeMQ: {connection.as_uri()}")
         options, use_ssl = connection.transport_options, connection.ssl
         failover = [TransportSettings.read(url, options, use_ssl) for url in connection.alt]
-        servers = [Queues(each) for each in failover or [TransportSettings.of(connection)]]
+        current = TransportSettings.of(connection)
+        servers = [Queues(in_namespace(each, namespace)) for each in failover or [current]]
     for server in servers[:-1]:
         with contextlib.suppress(ConnectionFailed):
             server.client.ping()

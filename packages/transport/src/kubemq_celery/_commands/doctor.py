@@ -19,7 +19,6 @@ from kubemq_celery_common import (
 from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reader import Stranding
-from kubemq_celery_common.settings import KEY_PREFIX_WARNING, key_prefix_in
 
 from .._model.channels import queue_channel
 from .._model.records import queue_record
@@ -119,9 +118,6 @@ def _connection(server: Queues) -> Iterator[Finding]:
 def _settings(app: Any, server: Queues) -> Iterator[Finding]:
     settings, retention = server.settings, server.settings.server_retention
     keep_longer = "Raise STORE_MAX_RETENTION on the server, and set server_retention to match."
-    if (prefix := key_prefix_in(app.conf.broker_transport_options)) and not settings.namespace:
-        remedy = "If the server has only this deployment, just remove the option."
-        yield Finding("settings", "failed", KEY_PREFIX_WARNING.format(prefix), remedy)
     if settings.message_expiration > retention:
         detail = f"message_expiration is longer than the server's retention ({retention:g} s)"
         yield Finding("settings", "warning", detail, keep_longer)

@@ -12,11 +12,12 @@ from kombu import Connection, Producer
 from kombu.transport import virtual
 
 from kubemq_celery_common import ConfigurationError
+from kubemq_celery_common.url import parse_url
 
 from .._model import envelope as env
 from .._model.settings import TransportSettings
 from .._store.readers import Visitor
-from .connecting import options_in
+from .connecting import in_namespace
 from .selection import Selection, Selector, Shelf
 from .summary import Task
 
@@ -36,8 +37,8 @@ def move(
     source = visitor.server
     with app.connection_for_write(url) as target:
         if target.transport.driver_type == "kubemq":
-            target.transport_options = options_in(app, namespace)
-            here, there = source.settings, TransportSettings.of(target)
+            here, there = source.settings, _destination(app, target, url, namespace)
+            target.transport._settings = there
             if (here.address, here.namespace) == (there.address, there.namespace):
                 raise ConfigurationError(
                     "The tasks are there already: name a broker or a namespace"
@@ -50,6 +51,21 @@ def move(
         for queue in queues:
             producer.maybe_declare(app.amqp.queues.get(queue) or app.amqp.queues.new_missing(queue))
             yield _move_queue(app, visitor, queue, producer)
+
+
+def _destination(
+    app: Any, target: Connection, url: str | None, namespace: str | None
+) -> TransportSettings:
+    """The namespace is that of ``--to-namespace`` or of the URL, or else the app's."""
+    in_url = parse_url(url.partition(";")[0]).namespace if url else ""
+    own = TransportSettings.of(app.connection_for_write()).namespace
+    options = target.transport_options.items()
+    others = {key: value for key, value in options if key.strip().lower() != "namespace"}
+    target.transport_options = {**others, "namespace": in_url or own}
+    settings = in_namespace(TransportSettings.of(target), namespace)
+    if in_url not in ("", settings.namespace):
+        raise ConfigurationError(f"--to has the namespace {in_url!r}, so leave out --to-namespace")
+    return settings
 
 
 def _move_queue(app: Any, visitor: Visitor, queue: str, producer: Producer) -> Moved:

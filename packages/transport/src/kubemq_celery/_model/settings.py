@@ -2,20 +2,24 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
-from kubemq_celery_common import values
+from kubemq_celery_common import ConfigurationError, values
 from kubemq_celery_common.messages import Message
-from kubemq_celery_common.settings import Settings, option
-from kubemq_celery_common.url import DEFAULT_PORT, format_address
+from kubemq_celery_common.settings import Settings, option, option_in
+from kubemq_celery_common.url import DEFAULT_PORT, format_address, parse_url
 
 from . import envelope as env
 from .channels import DEAD_LETTERS
 from .routing import QueueSpec
 
 _TWO_WEEKS = 14 * 86400.0
+
+#: Each may name the namespace for a Kombu connection whose URL and options give none.
+default_namespaces: list[Callable[[Any], str]] = []
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,15 +72,30 @@ class TransportSettings(Settings):
 
     @classmethod
     def of(cls, connection: Any) -> "TransportSettings":
-        settings = cls.read(
-            url := _url_of(connection), connection.transport_options, connection.ssl
-        )
+        url, options = _url_of(connection), connection.transport_options
+        if not (parse_url(url).namespace or option_in(options, "namespace")):
+            default = next(filter(None, (ask(connection) for ask in default_namespaces)), "")
+            options = {**options, "namespace": default}
+        settings = cls.read(url, options, connection.ssl)
+        if not connection.alt:
+            settings.need_namespace_for("broker_vhost", str(connection.virtual_host).strip(" /"))
+        # After a failover to another namespace, tasks would go where no worker looks.
+        for other in filter(is_kubemq, connection.alt):
+            if cls.read(other, options, connection.ssl).namespace != settings.namespace:
+                raise ConfigurationError("Each URL of a failover list needs the same namespace")
         # Celery's broker_port and broker_password fill in what the URL leaves out.
         if connection.port and not re.search(r":\d+\s*(/[^@]*)?$", url):
             settings = replace(settings, port=int(connection.port))
-        if connection.password and not settings.has_token:
-            settings = replace(settings, auth_token=str(connection.password).strip())
+        if (password := connection.password) and not settings.has_token:
+            # From Kombu 5.7 it may be a function, so that it can be rotated.
+            token = password if callable(password) else str(password).strip()
+            settings = replace(settings, auth_token=token)
         return settings
+
+
+def is_kubemq(url: object) -> bool:
+    """Whether a URL, or the name of a transport, is one of ours."""
+    return str(url).strip().lower().startswith("kubemq")
 
 
 def _url_of(connection: Any) -> str:
@@ -84,8 +103,10 @@ def _url_of(connection: Any) -> str:
     hostname = re.sub(r"(?i)^(\s*kubemq\+)+", "", connection.hostname or "localhost")
     if "://" in hostname:
         return hostname
-    # After a failover the fields arrive parsed, and only the transport's name says TLS.
+    # After a failover the fields arrive parsed, and only the transport's name says TLS. The path
+    # has become the virtual host.
     tls = str(connection.transport_cls).lower().endswith("+tls")
-    token = quote(connection.password or "", safe="")
+    token = quote(connection.password if isinstance(connection.password, str) else "", safe="")
     address = format_address(hostname, connection.port or DEFAULT_PORT)
-    return f"{'tls' if tls else 'kubemq'}://:{token}@{address}"
+    path = quote(connection.virtual_host or "") if connection.alt else ""
+    return f"{'tls' if tls else 'kubemq'}://:{token}@{address}/{path}"
