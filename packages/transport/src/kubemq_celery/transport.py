@@ -165,7 +165,9 @@ class Transport(virtual.Transport):  # type: ignore[misc]
     def _interrupt(self) -> None:
         """From any thread, make the loop that drains this connection go round."""
         self._interrupted = self._hub is None
-        self._doorbell.ring()
+        # A worker that has lost its broker has a new transport, which has not connected yet.
+        if doorbell := getattr(self, "_doorbell", None):
+            doorbell.ring()
 
     def _on_readable(self) -> None:
         # One message a turn, with the bell left ringing, so that the loop can send acks and
