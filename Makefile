@@ -70,10 +70,10 @@ dist: .venv-pants/pex
 	rm -rf dist
 	tools/pants package ::
 
-installs: dist $(VENV)/.with-installs
+installs: dist $(VENV)/.installed
 	$(BIN)/pytest -n $(JOBS) -m slow tests/distributions $(ARGS)
 
-airflow: $(VENV)/.with-installs
+airflow: $(VENV)/.installed
 	$(BIN)/pytest -m slow tests/test_airflow.py $(ARGS)
 
 # Environments.

@@ -6,6 +6,8 @@ import textwrap
 
 import pytest
 
+from tests.support.programs import ADDS_ON_A_WORKER
+
 
 def python(source, *arguments, options=()):
     command = [sys.executable, *options, "-c", textwrap.dedent(source), *arguments]
@@ -58,23 +60,13 @@ def test_a_worker_on_another_broker_loads_no_grpc_and_is_not_patched(first):
 
 @pytest.mark.parametrize("scheme", ["kubemq", "KubeMQ"])
 def test_a_program_with_no_import_of_ours_gets_a_result(kubemq_address, kubemq_prefix, scheme):
-    source = """
-        import sys, celery
-        from celery.contrib.testing.worker import start_worker
-
-        app = celery.Celery(broker=sys.argv[1], backend=sys.argv[1])
-        app.conf.task_default_queue = sys.argv[2] + "queue"
-
-        @app.task
-        def add(x, y):
-            return x + y
-
-        with start_worker(app, perform_ping_check=False):
-            assert add.delay(4, 6).get(timeout=30) == 10
+    checks = """
         assert [step.label for step in app.steps["consumer"]] == ["KubeMQ"]
         assert "kubemq" in celery.platforms.close_open_fds.__module__
+        assert celery.signals.before_task_publish.receivers
     """
-    python(source, f"{scheme}://{kubemq_address}", kubemq_prefix)
+    source = ADDS_ON_A_WORKER + textwrap.dedent(checks)
+    assert python(source, f"{scheme}://{kubemq_address}/{kubemq_prefix}", kubemq_prefix) == "10"
 
 
 def test_the_backend_alone_keeps_grpcs_files_open_in_a_child():

@@ -17,6 +17,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.deployment import ROOT
+from tests.support.programs import ADDS_ON_A_WORKER
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -101,22 +102,7 @@ def test_the_transport_works_with_bare_kombu(environment, kubemq_url, kubemq_pre
 
 def test_the_backend_extra_brings_all_that_a_task_needs(environment, kubemq_url, kubemq_prefix):
     assert {BACKEND, "celery"} <= environment.install(f"{TRANSPORT}[backend]")
-    source = """
-        import sys, celery
-        from celery.contrib.testing.worker import start_worker
-
-        app = celery.Celery(broker=sys.argv[1], backend=sys.argv[1])
-        app.conf.task_default_queue = sys.argv[2] + "queue"
-
-        @app.task
-        def add(x, y):
-            return x + y
-
-        with start_worker(app, perform_ping_check=False):
-            result = add.delay(4, 6).get(timeout=30)
-        print(result, file=sys.__stdout__)
-    """
-    assert environment.script(source, kubemq_url, kubemq_prefix) == "10"
+    assert environment.script(ADDS_ON_A_WORKER, kubemq_url, kubemq_prefix) == "10"
     assert "doctor" in environment.python("-m", "celery", "kubemq", "--help")
 
 
