@@ -16,9 +16,9 @@ from celery.exceptions import CeleryError
 from kombu.exceptions import DecodeError
 
 from kubemq_celery_backend import _asyncio, aget
-from kubemq_celery_backend._format.entries import Entry, Kind
+from kubemq_celery_backend._format.entries import Entry, Kind, Slot
 from kubemq_celery_backend._format.notices import Notice, events_of
-from kubemq_celery_backend._format.packs import gaps, pack, unpack
+from kubemq_celery_backend._format.packs import Listing, beside, gaps, pack, unpack
 from kubemq_celery_backend._store import claims
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.messages import Message
@@ -145,6 +145,14 @@ def test_gaps_are_the_numbers_that_no_span_covers(chance):
         covered = {number for first, last in spans for number in range(first, last + 1)}
         missing = [n for first, last in gaps(spans, start) for n in range(first, last + 1)]
         assert missing == [n for n in range(start, max(covered)) if n not in covered]
+
+
+def test_every_number_is_found_whichever_of_a_pack_s_messages_were_removed(chance):
+    for _ in range(300):
+        listings = [Listing(n, n + 4, 2.0, Slot("p", n, str(n)), 0, 0.0, b"") for n in (1, 6)]
+        left = [number for number in range(6, 11) if chance.random() < 0.7] + [11, 12]
+        inbox = [Message("c", b"", sequence=number, timestamp=1.0) for number in left]
+        assert beside(listings, inbox) == (listings[: 1 if len(left) == 7 else 2], [])
 
 
 def test_damaged_notices(make_app, writer, client, kubemq_prefix, start_waiting, chance):

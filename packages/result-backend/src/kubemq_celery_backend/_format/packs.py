@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -131,3 +132,23 @@ def gaps(spans: Iterable[Span], start: int) -> list[Span]:
             missing.append((start, first - 1))
         start = max(start, last + 1)
     return missing
+
+
+def beside(
+    listings: Iterable[Listing], inbox: Sequence[Message]
+) -> tuple[list[Listing], list[Span]]:
+    """Return the listings that a reader needs beside an inbox, and the numbers that neither has.
+
+    A pack is listed before it is stored, so it is of no use while the inbox has all its entries.
+    """
+    head, shown = inbox[0], [(each.sequence, each.sequence) for each in inbox]
+    first_hole = next((first for first, _ in gaps(shown, head.sequence)), math.inf)
+    needed = [
+        each
+        for each in listings
+        if not (
+            head.sequence <= each.first <= each.last < first_hole and each.time > head.timestamp
+        )
+    ]
+    spans = [(each.first, each.last) for each in needed if 0 < each.first <= inbox[-1].sequence]
+    return needed, gaps([*spans, *shown], min(spans, default=(1, 1))[0])

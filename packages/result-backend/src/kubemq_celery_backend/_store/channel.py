@@ -55,7 +55,7 @@ class Channel:
     def read(self, enough: Callable[[list[Message]], bool] = lambda messages: False) -> View:
         """Return the messages that were stored before this call, or only `enough` of them."""
         deadline = time.monotonic() + self._client.settings.connection_timeout
-        while (view := self._read_unless_changed(enough)) is None:
+        while (view := self._read_unless_changed(enough, deadline)) is None:
             self.steady_head()
             if time.monotonic() > deadline:
                 raise ConnectionFailed(f"{self.name!r} keeps changing while it is read")
@@ -65,7 +65,7 @@ class Channel:
         """Return the oldest message once it has shown twice in a row, or raise `DeadReader`."""
         for _ in range(_STRIKES):
             self._send_pads(1)
-            head = next(iter(self._peek(1).messages), None)
+            head = next(iter(self._peek(1)[0]), None)
             if head and expected and head.sequence == expected.sequence:
                 return head
             expected = head
@@ -107,32 +107,35 @@ class Channel:
                     raise
                 time.sleep(0.2)
 
-    def _read_unless_changed(self, enough: Callable[[list[Message]], bool]) -> View | None:
-        """Return None if the oldest message changed meanwhile."""
+    def _read_unless_changed(
+        self, enough: Callable[[list[Message]], bool], deadline: float
+    ) -> View | None:
+        """Return None if the oldest message changed meanwhile, or if time ran out."""
         pads = self._send_pads(1)
-        view = self._peek(1)
-        if not view.messages:
+        messages, has_room = self._peek(1)
+        if not messages:
             return None
-        head = view.messages[0]
+        head = messages[0]
         seen = len(self.lasting(itertools.dropwhile(lambda e: e.id != head.id, self._known)))
-        while view.whole and not (enough(view.messages) or _shows_any(view, pads)):
-            if len(view.messages) >= seen:
-                seen = len(view.messages)
+        while not (whole := enough(messages) or _shows_any(messages, pads)) and has_room:
+            if len(messages) >= seen:
+                seen = len(messages)
                 # Each pad costs later readers as much as an entry, and each peek repeats the last.
-                most = 8 if self._expiration else max(24, seen // 2)
-                if (wanted := min(4 * len(pads), most)) > len(pads):
+                most = 8 if self._expiration else max(32, seen // 2)
+                if (wanted := min(6 * len(pads), most)) > len(pads):
                     pads += self._send_pads(wanted - len(pads))
-            view = self._peek(seen + len(pads))
-            if not view.messages or view.messages[0].sequence != head.sequence:
+            if time.monotonic() > deadline:
                 return None
-            seen = min(seen, len(view.messages))
+            messages, has_room = self._peek(seen + len(pads))
+            if not messages or messages[0].sequence != head.sequence:
+                return None
+            seen = min(seen, len(messages))
+        shown = {each.id for each in messages}
         self._known = [
             Message("", b"", metadata=each.metadata, id=each.id, timestamp=each.timestamp)
-            for each in view.messages
-        ]
-        shown = {each.id for each in view.messages}
-        self._known += [each for each in pads if each.id not in shown]
-        return View(view.messages, enough(view.messages) or _shows_any(view, pads))
+            for each in messages
+        ] + [each for each in pads if each.id not in shown]
+        return View(messages, whole)
 
     def _send_pads(self, count: int) -> list[Message]:
         pads = [pad(self.name, new_id(), self._expiration) for _ in range(count)]
@@ -143,12 +146,12 @@ class Channel:
             self._client.start_sending(pads)
         return pads
 
-    def _peek(self, count: int) -> View:
-        """Here, `whole` is whether the server allowed a peek of that many."""
+    def _peek(self, count: int) -> tuple[list[Message], bool]:
+        """Return the oldest messages, and whether the server allowed a peek of that many."""
         peeker = Peeker(self._client, self.name, self._expiration, patience=_PATIENCE)
         distinct = {each.sequence: each for each in peeker.peek(count)}
-        return View([distinct[each] for each in sorted(distinct)], peeker.asked == count)
+        return [distinct[each] for each in sorted(distinct)], peeker.asked == count
 
 
-def _shows_any(view: View, pads: Iterable[Message]) -> bool:
-    return not {each.id for each in view.messages}.isdisjoint(each.id for each in pads)
+def _shows_any(messages: Iterable[Message], pads: Iterable[Message]) -> bool:
+    return not {each.id for each in messages}.isdisjoint(each.id for each in pads)

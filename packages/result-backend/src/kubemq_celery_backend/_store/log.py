@@ -35,7 +35,7 @@ logger = logging.getLogger(__package__)
 #: The largest body that goes in an inbox. A peek at 100 of them fits in a reply of 4 MB.
 INLINE_BYTES = 32 * 2**10
 #: A writer packs a shard each time that it has written this many entries or bytes to it.
-PACK_ENTRIES, _PACK_BYTES = 128, 48 * 2**10
+PACK_ENTRIES, _PACK_BYTES = 256, 64 * 2**10
 #: Seconds past the directory's lease within which a call on a shard still counts.
 GRACE = 3.0
 _CACHED_BYTES = 32 * 2**20
@@ -97,7 +97,7 @@ class Log:
                 continue
             except ConnectionFailed as error:
                 # The first call after a restart of the server can find the old connection.
-                if redialled or isinstance(error, AuthenticationFailed | TimedOut):
+                if redialled or isinstance(error, AuthenticationFailed | Recovering | TimedOut):
                     raise
                 redialled = True
 
@@ -158,11 +158,14 @@ class Log:
         try:
             yield
         except DeadReader as error:
-            if self.directory.standing(shard.number, within=0).generation == shard.generation:
+            standing = self.directory.standing(shard.number, within=0)
+            if standing.generation == shard.generation:
+                # Each move takes new channels, so they must not follow each other without end.
+                if self.client.now() < standing.moved + 2 * directory.LEASE:
+                    raise recovering() from error
                 logger.warning("%s. Its results are being brought to new channels.", error)
                 shard.close()
-                salvaged = self.directory.standing(shard.number).salvaged
-                moved = Standing(shard.generation + 1, salvaged, self.client.now())
+                moved = Standing(shard.generation + 1, standing.salvaged, self.client.now())
                 self.directory.record(shard.number, moved)
             self._start_salvaging(shard.number)
             raise
@@ -196,8 +199,8 @@ class Log:
                 wait = standing.moved + directory.LEASE + GRACE + PAD_SECONDS - self.client.now()
                 if wait <= 0:
                     self._salvage_if_first(number, standing, thread)
-            except DeadReader:
-                pass  # Another crash has moved the shard again.
+            except (DeadReader, Recovering):
+                pass  # Another crash has struck the new channels.
             thread.wait(claims.SECONDS / 10)
 
     def _salvage_if_first(self, number: int, standing: Standing, thread: Background) -> None:

@@ -20,7 +20,7 @@ from kubemq_celery_common.reading import is_pad, pad
 from kubemq_celery_common.signals import uninterrupted
 
 from .._format.entries import Slot
-from .._format.packs import ByKey, Listing, Span, by_key, gaps, pack, place_of, unpack
+from .._format.packs import ByKey, Listing, Span, beside, by_key, pack, place_of, unpack
 from .._settings import BackendSettings
 from .cache import Cache
 from .channel import Channel, DeadReader, View
@@ -99,8 +99,6 @@ class Shard:
         lowest = snapshot.head.sequence  # Later packs, or the inbox, have the numbers from here on.
         # A peek at a page shows its earlier bodies too, so going backwards reads each page once.
         for listing in reversed(snapshot.listings):
-            if listing.first >= snapshot.head.sequence and listing.time > snapshot.head.timestamp:
-                continue  # Its entries are still in the inbox.
             if likely := [
                 key for key, mark in fingerprints.items() if mark in listing.fingerprints
             ]:
@@ -197,9 +195,7 @@ class Shard:
             listings = listed[0]
         else:
             return None
-        spans = [(each.first, each.last) for each in listings if 0 < each.first < head.sequence]
-        start = min(spans, default=(1, 1))[0]
-        dropped = gaps([*spans, *((e.sequence, e.sequence) for e in view.messages)], start)
+        listings, dropped = beside(listings, view.messages)
         if dropped and not (known and known.dropped == dropped):
             # The server's retention drops messages too, and then they stay missing.
             self.inbox.steady_head(head)
@@ -209,7 +205,7 @@ class Shard:
                 return None
             if again[0].id != head.id or not (listed := self.index.read()):
                 return None
-            listings = listed[0]
+            listings, dropped = beside(listed[0], view.messages)
         return Snapshot(began, head, by_key(view.messages), listings, dropped)
 
     def _open(self, slot: Slot, *, expected: bool) -> ByKey:
