@@ -94,11 +94,12 @@ def test_a_chord_can_run_any_number_of_times_with_its_size_known_first(app, fini
     assert bodies == [[str(run)] * 2 for run in range(4)]
 
 
+@pytest.mark.kubemq(max_number_of_messages=100)
 def test_a_chord_can_have_more_members_than_a_peek_can_show(app, finish, bodies):
-    app.backend.set_chord_size("g", 1100)
-    for number in range(1100):
+    app.backend.set_chord_size("g", 250)
+    for number in range(250):
         finish(number)
-    assert bodies == [list(range(1100))]
+    assert bodies == [list(range(250))]
 
 
 def test_a_slow_firing_is_not_taken_over(
