@@ -126,7 +126,7 @@ def test_a_reader_finds_each_write_while_others_pack(make_app, ids, together, st
 
 
 def test_readers_clear_away_their_own_pads(app, ids, client, inbox):
-    assert {app.AsyncResult(each).state for each in ids(120)} == {states.PENDING}
+    assert {app.AsyncResult(each).state for each in ids(160)} == {states.PENDING}
     (head,) = client.peek(inbox)
     assert is_pad(head)
     assert head.sequence > 90

@@ -1,8 +1,7 @@
 import pytest
 from celery import states
 
-from kubemq_celery_common import ConfigurationError, KubeMQWarning
-from kubemq_celery_common.errors import warn_once
+from kubemq_celery_common import ConfigurationError
 
 
 @pytest.fixture
@@ -66,11 +65,9 @@ def test_a_bad_namespace_of_the_broker_is_refused(make_app):
         app.backend.get_state("t")
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_key_prefix_gets_a_warning_unless_there_is_a_namespace(make_app):
-    warn_once.cache_clear()
+def test_a_key_prefix_is_refused_unless_there_is_a_namespace(make_app):
     options, apart = {"global_keyprefix": "prod"}, {"namespace": "prod"}
     app = make_app(options, broker="kubemq://", broker_transport_options=apart)
     assert app.backend.get_state("t") == states.PENDING
-    with pytest.warns(KubeMQWarning, match="'prod' does NOT keep deployments apart"):
+    with pytest.raises(ConfigurationError, match="'prod' does not keep deployments apart"):
         make_app(options, broker="kubemq://").backend.get_state("t")

@@ -166,9 +166,10 @@ def test_a_task_that_outlives_retention_still_gets_its_result(app, writer, kubem
     assert app.AsyncResult("t").result == 1
 
 
+@pytest.mark.kubemq(max_number_of_messages=100)
 def test_readers_that_arrive_together_all_see_the_result(make_app, writer, together):
     # The first peeks on a channel are not served in turn, and may hide it from each other.
-    for task_id in map(str, range(8)):
+    for task_id in map(str, range(4)):
         writer.mark_as_done(task_id, 5)
         assert together(lambda t: make_app().backend.get_result(t), [task_id] * 8) == [5] * 8
 

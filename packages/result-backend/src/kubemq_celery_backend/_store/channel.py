@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from kubemq_celery_common import AuthenticationFailed, ConnectionFailed
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.errors import TooLarge
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reading import Peeker, is_pad, pad
 
@@ -23,11 +24,15 @@ from .._format.entries import new_id, restamped
 
 #: Seconds after which a pad removes itself, on a channel whose pads do that.
 PAD_SECONDS = 2
-#: Our peeks are short only if another process has just removed messages. After this many seconds,
-#: we assume so and fill the peek up.
-_PATIENCE = 0.04
+#: Our peeks are short only if another process has just removed messages. We suspect that
+#: after this many seconds, and this long for each message.
+_PATIENCE, _PER_MESSAGE = 0.06, 0.0002
+#: The deadline of a peek allows for a reply of this size.
+_LARGEST_REPLY = 32 * 2**20
 #: A channel that shows a different oldest message this many times in a row has a dead reader.
 _STRIKES = 8
+#: Seconds by which our idea of the server's clock may lag.
+_CLOCK_ERROR = 0.1
 #: Seconds for which we try to store a message again that has been removed by mistake.
 _PUT_BACK_SECONDS = 120
 
@@ -51,10 +56,12 @@ class Channel:
         self._expiration = PAD_SECONDS if expiring else 0
         #: The messages that the last read knew of, oldest first and without their bodies.
         self._known: list[Message] = []
+        self._patience = _PATIENCE
 
     def read(self, enough: Callable[[list[Message]], bool] = lambda messages: False) -> View:
         """Return the messages that were stored before this call, or only `enough` of them."""
         deadline = time.monotonic() + self._client.settings.connection_timeout
+        self._patience = max(self._patience / 2, _PATIENCE)
         while (view := self._read_unless_changed(enough, deadline)) is None:
             self.steady_head()
             if time.monotonic() > deadline:
@@ -65,11 +72,21 @@ class Channel:
         """Return the oldest message once it has shown twice in a row, or raise `DeadReader`."""
         for _ in range(_STRIKES):
             self._send_pads(1)
-            head = next(iter(self._peek(1)[0]), None)
-            if head and expected and head.sequence == expected.sequence:
+            head = self._peek_at_head()
+            if head and expected and self._agree(expected, head):
                 return head
             expected = head
         raise DeadReader(f"A crash of the server has left a dead reader on {self.name!r}")
+
+    def is_steady(self, head: Message) -> bool:
+        """Tell whether a message that a read has shown as the oldest really is."""
+        return self._agree(head, self.steady_head(head))
+
+    def _agree(self, before: Message, after: Message) -> bool:
+        """Tell whether two peeks have shown the same oldest message, unless a pad has expired."""
+        expired = self._client.now() + _CLOCK_ERROR > before.timestamp + self._expiration
+        gone = bool(self._expiration) and is_pad(before) and expired
+        return after.sequence == before.sequence or (gone and after.sequence > before.sequence)
 
     def lasting(self, messages: Iterable[Message]) -> list[Message]:
         """Leave out the pads that have expired or are about to."""
@@ -112,22 +129,29 @@ class Channel:
     ) -> View | None:
         """Return None if the oldest message changed meanwhile, or if time ran out."""
         pads = self._send_pads(1)
-        messages, has_room = self._peek(1)
-        if not messages:
+        if not (head := self._peek_at_head()):
             return None
-        head = messages[0]
+        messages, has_room = [head], True
         seen = len(self.lasting(itertools.dropwhile(lambda e: e.id != head.id, self._known)))
         while not (whole := enough(messages) or _shows_any(messages, pads)) and has_room:
             if len(messages) >= seen:
                 seen = len(messages)
                 # Each pad costs later readers as much as an entry, and each peek repeats the last.
-                most = 8 if self._expiration else max(32, seen // 2)
-                if (wanted := min(6 * len(pads), most)) > len(pads):
+                most = 4 if self._expiration else max(16, seen // 2)
+                if (wanted := min(4 * len(pads), most)) > len(pads):
                     pads += self._send_pads(wanted - len(pads))
             if time.monotonic() > deadline:
                 return None
-            messages, has_room = self._peek(seen + len(pads))
-            if not messages or messages[0].sequence != head.sequence:
+            more, has_room = self._peek(seen + len(pads), self._patience)
+            if more is None:
+                self._patience = min(self._patience * 2, deadline - time.monotonic())
+                # If the same message is still the oldest, all that we have seen is still there.
+                again = None if self._expiration else self._peek_at_head()
+                if not (again and again.sequence == head.sequence):
+                    return None
+            elif more and self._agree(head, more[0]):
+                messages = more
+            else:
                 return None
             seen = min(seen, len(messages))
         shown = {each.id for each in messages}
@@ -146,11 +170,31 @@ class Channel:
             self._client.start_sending(pads)
         return pads
 
-    def _peek(self, count: int) -> tuple[list[Message], bool]:
-        """Return the oldest messages, and whether the server allowed a peek of that many."""
+    def _peek_at_head(self) -> Message | None:
         peeker = Peeker(self._client, self.name, self._expiration, patience=_PATIENCE)
-        distinct = {each.sequence: each for each in peeker.peek(count)}
-        return [distinct[each] for each in sorted(distinct)], peeker.asked == count
+        return next(iter(peeker.peek(1)), None)
+
+    def _peek(self, count: int, patience: float) -> tuple[list[Message] | None, bool]:
+        """Return the oldest messages, and whether the server allowed a peek of that many.
+
+        A late peek is given up, and returns None. It may only have stood in line behind others,
+        and to fill it up with pads would then make all of them slower still.
+        """
+        asked = count
+        while True:
+            asked = min(asked, self._client.most_in_a_read())
+            call = self._client.start_peek(self.name, asked, _LARGEST_REPLY)
+            if not call.wait(patience + 2 * self._client.round_trip() + asked * _PER_MESSAGE):
+                call.close()
+                return None, True
+            try:
+                distinct = {each.sequence: each for each in call.messages()}
+            except TooLarge:
+                if asked == 1:
+                    raise
+                asked = asked * 3 // 4
+            else:
+                return [distinct[each] for each in sorted(distinct)], asked == count
 
 
 def _shows_any(messages: Iterable[Message], pads: Iterable[Message]) -> bool:

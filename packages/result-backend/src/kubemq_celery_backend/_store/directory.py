@@ -96,7 +96,7 @@ class Directory:
                 if not whole:
                     # Each record repeats what the earlier ones said.
                     mirror.remove(messages[: len(messages) // 4 + 1])
-                elif mirror.steady_head(messages[0]).id == messages[0].id:
+                elif mirror.is_steady(messages[0]):
                     return records
             except DeadReader:
                 del self._mirrors[0]

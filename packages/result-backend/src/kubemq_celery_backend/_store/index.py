@@ -1,6 +1,7 @@
 """A shard's index, which lists its packs and keeps track of how full its latest page is."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from kubemq_celery_common.client import Client
@@ -8,7 +9,7 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reading import is_pad
 
 from .._format.packs import Listing, condensed, index_message, listings_in
-from .channel import Channel
+from .channel import PAD_SECONDS, Channel
 
 #: An index of this many records, or messages with the pads, is rewritten as one record.
 _MOST_RECORDS, _MOST_MESSAGES = 12, 40
@@ -35,10 +36,11 @@ class Index:
 
         with self._lock:
             messages, whole = self.channel.read(enough)
+            if not whole:
+                time.sleep(PAD_SECONDS)  # It is full of pads, and another read would add more.
+                return None
             head = messages[0]
-            if not whole or (
-                head.id != self._head and self.channel.steady_head(head).id != head.id
-            ):
+            if head.id != self._head and not self.channel.is_steady(head):
                 return None
             self._head = head.id
             return self._listings(messages), messages

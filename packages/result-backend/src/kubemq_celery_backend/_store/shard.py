@@ -8,6 +8,7 @@ checks that, so it never mistakes a hidden entry for an absent one.
 
 import bisect
 import itertools
+import random
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -32,8 +33,9 @@ T = TypeVar("T")
 
 #: A pack has at most this many bytes of bodies, and one body more.
 _PACK_BYTES = 2**18
-#: A reader packs an inbox that has this many pads, as every read leaves some.
-_MOST_PADS = 96
+#: A reader packs an inbox that has this many pads, as every read leaves some. It does so only by
+#: this chance, because all who read at the same time see the same pads.
+_MOST_PADS, _CHANCE_TO_PACK = 96, 0.25
 #: Seconds between two attempts. Messages that are hidden for a moment only show again by then.
 _PAUSE = 0.05
 #: A number that was drawn from a token of this age in seconds may be out of order.
@@ -109,13 +111,13 @@ class Shard:
             lowest = min(lowest, listing.first or lowest)
         return found
 
-    def pack(self) -> None:
-        """Move the inbox's messages to packs."""
+    def pack(self) -> View:
+        """Move the inbox's oldest messages to a pack, and return what the inbox held before."""
         with turn(self._client, self._turns) as has_turn:
             with self._lock:
-                messages = self._read_inbox().messages
-            sizes = list(itertools.accumulate(len(each.body) for each in messages))
-            messages = messages[: bisect.bisect(sizes, _PACK_BYTES) + 1]
+                view = self._read_inbox()
+            sizes = list(itertools.accumulate(len(each.body) for each in view.messages))
+            messages = view.messages[: bisect.bisect(sizes, _PACK_BYTES) + 1]
             fingerprints, body = pack(messages)
             listed = self._retrying(self.index.read)
             # Numbers that the server has dropped are listed too, so that readers need not wonder.
@@ -132,6 +134,7 @@ class Shard:
             if has_turn():
                 with uninterrupted():
                     self.inbox.remove(messages)
+        return view
 
     def put_large(self, body: bytes) -> Slot:
         """Store a body on a page, and return where."""
@@ -178,9 +181,15 @@ class Shard:
             if (known := self._snapshot) and known.began > since:
                 return known
             began, view = time.monotonic(), self._read_inbox()
-            snapshot = self._check(began, view, None if growing else known) if view.whole else None
-            self._snapshot = snapshot or known
-        if not view.whole or sum(map(is_pad, view.messages)) >= _MOST_PADS:
+            if view.whole:
+                snapshot = self._check(began, view, None if growing else known)
+                self._snapshot = snapshot or known
+        if not view.whole:
+            # Readers that arrive together can fill an inbox with their pads. In turn, each sees it.
+            view = self.pack()
+            with self._lock:
+                return self._check(began, view, None) if view.whole else None
+        if sum(map(is_pad, view.messages)) >= _MOST_PADS and random.random() < _CHANCE_TO_PACK:
             self.pack()
         return snapshot
 
