@@ -50,12 +50,12 @@ def classes_in(path):
 
 
 @contextlib.contextmanager
-def broker_url(target, redis_url):
+def broker_url(target, profile, redis_url):
     if target == "fake":
-        with FakeKubeMQ() as broker:
+        with FakeKubeMQ(profile=profile) as broker:
             yield broker.url
     elif target == "process":
-        with servers.kubemq() as url:
+        with servers.kubemq(profile) as url:
             yield url
     else:
         yield redis_url if target == "redis" else target
@@ -71,7 +71,7 @@ def run_class(node, source, options, reports):
     command += ["-p", "celery.contrib.pytest", "-p", "kubemq_celery", "-p", "redis_alias"]
     command += ["-p", "result_layout"]
     # Celery's test tasks keep notes in Redis, whatever the broker.
-    with servers.redis() as redis_url, broker_url(options.on, redis_url) as url:
+    with servers.redis() as redis_url, broker_url(options.on, options.profile, redis_url) as url:
         environment = {
             **os.environ,
             "PYTHONPATH": os.pathsep.join([str(source), str(HERE), *sys.path[1:]]),
@@ -107,6 +107,7 @@ def run_suite(project, options):
     files = files if project == "celery" else [HERE / "kombu_cases.py"]
     label = "server" if "://" in options.on else options.on
     label += "" if options.layout == "auto" else f"-{options.layout}"
+    label += "" if options.profile == "community" else f"-{options.profile}"
     reports = BUILD / "reports" / f"{project}-{label}{'-unskip' if options.unskip else ''}"
     reports.mkdir(parents=True, exist_ok=True)
     classes = {node.rpartition("::")[2]: node for path in files for node in classes_in(path)}
@@ -154,6 +155,13 @@ def main():
         default="auto",
         type=lambda text: text.strip().lower(),
         help="the backend's result_layout",
+    )
+    parser.add_argument(
+        "--profile",
+        choices=["community", "current"],
+        default="community",
+        type=lambda text: text.strip().lower(),
+        help="the kind of server that --on fake or --on process imitates",
     )
     options = parser.parse_args()
     if "://" not in options.on:
