@@ -32,7 +32,6 @@ KINDS = pytest.mark.parametrize(
 def short_waits(monkeypatch, request):
     monkeypatch.setattr(directory, "LEASE", 0.3)
     monkeypatch.setattr(log, "GRACE", 0.2)
-    monkeypatch.setattr(log, "PAD_SECONDS", 0)
     monkeypatch.setattr(claims, "SECONDS", 2.0)
     if not request.node.get_closest_marker("slow"):
         monkeypatch.setattr(salvage, "QUIET_SECONDS", 4.5)
@@ -104,7 +103,7 @@ def test_a_hidden_result_is_never_pending_and_new_ones_are_found_meanwhile(
         with pytest.raises(ConnectionFailed, match="being recovered"):
             for _ in range(3):
                 assert reader.backend.get_task_meta(old, cache=False)["status"] == states.SUCCESS
-        (new,) = store(make_app().backend, ids(1))
+        (new,) = store(reader.backend, ids(1))
         assert reader.AsyncResult(new).result == new
         writer.mark_as_failure(old, KeyError("a second delivery"))
     assert app.AsyncResult(old).get(timeout=60) == old

@@ -174,6 +174,12 @@ def test_readers_that_arrive_together_all_see_the_result(make_app, writer, toget
         assert together(lambda t: make_app().backend.get_result(t), [task_id] * 8) == [5] * 8
 
 
+def test_processes_that_start_together_each_make_a_few_calls(make_app, relay, calls, together):
+    apps = [make_app(url=relay.url) for _ in range(16)]
+    assert set(together(lambda n: apps[n].backend.get_state(str(n)), range(16))) == {"PENDING"}
+    assert len(calls) < 16 * 20
+
+
 def test_unknown_ids_take_no_channels_beyond_the_fixed_ones(app, channels):
     for number in range(100):
         assert app.AsyncResult(f"made-up-{number}").state == states.PENDING

@@ -23,9 +23,6 @@ from .channel import Channel, DeadReader
 
 _DIRECTORY = Format("celery-directory", 1)
 _MIRRORS = 3
-#: When many processes start together, each stops reading after this many of their pads. Those
-#: expire so soon that only the very latest record can be behind them.
-_MOST_PADS = 12
 #: Seconds for which a process relies on what it has read.
 LEASE = 15.0
 #: The server drops the directory's records like any message, so they are written again this many
@@ -91,7 +88,9 @@ class Directory:
         while self._mirrors:
             mirror = self._mirrors[0]
             try:
-                messages, whole = mirror.read(lambda some: sum(map(is_pad, some)) > _MOST_PADS)
+                # Every process reads this channel, so each stops at the first pad. Pads expire so
+                # soon that only a record of the last two seconds can be behind one.
+                messages, whole = mirror.read(lambda some: any(map(is_pad, some)))
                 records += messages
                 if not whole:
                     # Each record repeats what the earlier ones said.
