@@ -3,7 +3,7 @@
 - A *loop* reads many tasks one by one, as Celery does for the members of a group and for the IDs
   that it revokes. It sees them as they were when it began, or later.
 - A *poll* reads one task again and again. While it has heard no notice of that task, it asks the
-  server only once in each `peek_timeout`.
+  server at most once in each `peek_timeout`.
 """
 
 import math
@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._store.cache import Cache
 from .._values import Value, Values
+from .watchlist import REST_RATIO
 
 #: Seconds between two calls beyond which the caller of a loop has done something else.
 _LOOP_GAP = 0.005
@@ -37,7 +38,9 @@ class _Poll(NamedTuple):
     version: str
     reads: int
     began: float
+    #: When the latest read ended, and how long the server took when it was last asked.
     latest: float
+    took: float
 
 
 class _News:
@@ -70,17 +73,21 @@ class Reader:
         if not (looping and loop.owner is self and now < loop.ends and key not in loop.keys):
             loop.began, loop.keys = now, set()
         loop.owner, poll = None, self._polls.get(key)
-        trusted = now - self._values.settings.peek_timeout
+        # A busy server must not make a poll ask more often, which would make it busier still.
+        rest = REST_RATIO * poll.took if poll else 0.0
+        trusted = now - self._values.settings.peek_timeout - rest
         since = loop.began
         if poll and poll.latest < trusted:
             poll = None
         elif poll and poll.reads >= _POLL_READS and now > poll.began + _POLL_SECONDS:
             since = min(since, max(self._values.listener.quiet_since(key), trusted, _News.time))
         ((_, value),) = self._values.read([key], since)
+        ended = time.monotonic()
         if poll and poll.version == value.version:
-            self._polls.put(key, poll._replace(reads=poll.reads + 1, latest=now))
+            took = ended - now if ended - now > poll.took / REST_RATIO else poll.took
+            self._polls.put(key, poll._replace(reads=poll.reads + 1, latest=ended, took=took))
         else:
-            self._polls.put(key, _Poll(value.version, 1, now, now))
+            self._polls.put(key, _Poll(value.version, 1, now, ended, ended - now))
             if poll:
                 _News.time = now
         loop.keys.add(key)
