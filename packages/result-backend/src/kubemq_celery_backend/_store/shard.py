@@ -7,6 +7,7 @@ checks that, so it never mistakes a hidden entry for an absent one.
 """
 
 import bisect
+import contextlib
 import itertools
 import random
 import threading
@@ -190,7 +191,9 @@ class Shard:
             with self._lock:
                 return self._check(began, view, None) if view.whole else None
         if sum(map(is_pad, view.messages)) >= _MOST_PADS and random.random() < _CHANCE_TO_PACK:
-            self.pack()
+            # This reader has its answer. If the trouble lasts, the one that must pack will raise.
+            with contextlib.suppress(ConnectionFailed):
+                self.pack()
         return snapshot
 
     def _check(self, began: float, view: View, known: Snapshot | None) -> Snapshot | None:
