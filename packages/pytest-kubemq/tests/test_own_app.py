@@ -104,7 +104,7 @@ def test_one_ini_line_is_enough(run, project, developers):
 
 def test_on_a_shared_server_each_test_has_a_namespace(run, project, developers, kubemq_broker):
     others = set(kubemq_broker.channels())
-    result = run(f"--kubemq={kubemq_broker.address}")
+    result = run(f"--kubemq={kubemq_broker.address}", f"--kubemq-profile={kubemq_broker.profile}")
     result.assert_outcomes(passed=3, skipped=1, failed=1)
     assert_reports_the_failure(result, "[1-9]* waiting or held, pads included")
     result.stdout.no_fnmatch_line("*reminded d*")

@@ -1,13 +1,16 @@
 """What every kind of broker offers a test, and the plainest kind: one that is already running."""
 
 import abc
+import json
 import os
 import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
 import grpc
+from kubemq.grpc import kubemq_pb2 as pb
 
 from ._real_time import monotonic
 from ._settings import COMMUNITY, Settings, checked, seconds
@@ -22,6 +25,7 @@ _B = TypeVar("_B", bound="Broker")
 # A condition is any callable, and a starting server gives no sign, so both must be asked again.
 _RECHECK_SECONDS = 0.02
 _CALL_TIMEOUT = 10.0
+_LISTING_MILLISECONDS = 500
 _MAX_REPORTED_LINES = 40
 _FAKE_ONLY = frozenset(
     {"advance", "tasks", "dead_tasks", "waiting", "held", "delayed", "dead_lettered"}
@@ -117,7 +121,7 @@ class Broker(abc.ABC):
 
         A real server drops any of the characters ``_QUES.`` from both ends of each name.
         """
-        return sorted(queue.Name for queue in self._queues())
+        return sorted(self._waiting_by_channel())
 
     def wait_for(self, condition: Callable[[], _T | None], timeout: float = 10.0) -> _T:
         """Call `condition` until it gives a true value, and return that.
@@ -147,8 +151,44 @@ class Broker(abc.ABC):
         return "\n  ".join([f"The broker at {self.address} holds:", *(lines or ["no messages"])])
 
     def _contents(self) -> list[str]:
-        shown = [q for q in self._queues() if q.Waiting and not BOOKKEEPING.match(q.Name)]
-        return [f"{queue.Name}: {queue.Waiting} waiting or held, pads included" for queue in shown]
+        return [
+            f"{name}: {depth} waiting or held, pads included"
+            for name, depth in self._waiting_by_channel().items()
+            if depth and not BOOKKEEPING.match(name)
+        ]
+
+    def _waiting_by_channel(self) -> dict[str, int]:
+        """How many messages each queue channel has."""
+        try:
+            return {queue.Name: queue.Waiting for queue in self._queues()}
+        except BrokerError:
+            if self.profile == COMMUNITY:
+                raise
+        # The current server has no QueuesInfo. One of its nodes lists channels, and each call
+        # makes a new connection, which may reach that one.
+        request = pb.Request(
+            RequestID=uuid.uuid4().hex,
+            RequestTypeData=pb.Request.Query,
+            ClientID="pytest-kubemq",
+            Channel="kubemq.cluster.internal.requests",
+            Metadata="list-channels",
+            Timeout=_LISTING_MILLISECONDS,
+            Tags={"channel_type": "queues", "client_id": "pytest-kubemq"},
+        )
+        problem, deadline = "", monotonic() + _CALL_TIMEOUT
+        while monotonic() < deadline:
+            try:
+                reply = pb.Response.FromString(
+                    self._call("SendRequest", request.SerializeToString())
+                )
+            except BrokerError as error:
+                problem = str(error)
+            else:
+                if not (problem := reply.Error):
+                    listed = json.loads(reply.Body) or []
+                    return {each["name"]: each["outgoing"].get("waiting", 0) for each in listed}
+            time.sleep(_RECHECK_SECONDS)
+        raise BrokerError(f"no node of KubeMQ at {self.address} listed its channels: {problem}")
 
     def _queues(self) -> list[Any]:
         reply = self._call("QueuesInfo", QueuesInfoRequest().SerializeToString())
