@@ -61,6 +61,7 @@ class Actions:
         for task in tasks:
             if not (task.id and task.envelope):
                 continue
+            self._server.dropped(task.message)
             request = Context(task.fields, reply_to=task.envelope["properties"].get("reply_to"))
             request.correlation_id = request.id
             request.chord = task.body[2].get("chord") if task.body else None

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.dropped import UNIQUE_HEADER, announce_dropped
 from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.messages import Message
 
@@ -106,6 +107,7 @@ class Queues:
 
     def dead_letter(self, queue: str, message: Message, reason: str, **details: object) -> bool:
         """Copy a message to the dead-letter queue. Return False if it is not to be kept."""
+        self.dropped(message)
         target = self.settings.dead_letters
         # The default queue is for what went wrong. These are what the sender asked for.
         if reason in ("expired", "unroutable") and not self.settings.dead_letter_queue:
@@ -116,6 +118,11 @@ class Queues:
         until = self.client.now() + self.settings.dead_letter_lifetime
         self.send([env.dead_letter(message, channel, queue, reason, until, **details)])
         return True
+
+    def dropped(self, message: Message) -> None:
+        """Free the key of a unique task that leaves its queue without having run to its end."""
+        if UNIQUE_HEADER.encode() in message.body and (envelope := env.load(message.body)):
+            announce_dropped(envelope["headers"])
 
     def set_aside(self, queue: str, message: Message) -> None:
         """Keep a body that is not a Kombu envelope, out of the consumers' way."""

@@ -166,7 +166,10 @@ class Visitor:
         removed = 0
         for channel in [*self.server.rungs(queue.name), *self.server.levels(queue)]:
             with self.channel(queue.name, channel) as reader:
-                removed += sum(map(len, reader.pages()))
+                for page in reader.pages():
+                    removed += len(page)
+                    for message in page:
+                        self.server.dropped(message)
         return removed
 
     @contextlib.contextmanager
