@@ -1,4 +1,4 @@
-# KubeMQ and a worker for the quick start. Checked with `docker compose config`; not run in Docker.
+# KubeMQ, a worker and two beats for the quick start. Not run in Docker.
 
 x-app: &app
   build:
@@ -15,7 +15,7 @@ services:
     volumes: [store:/kubemq/store]
     # A new volume belongs to root, and the image's own user could not write to it.
     user: root
-    # A server that is killed before it has stopped strands tasks.
+    # A server that is killed before it has stopped delays some tasks by minutes.
     stop_grace_period: 1m
     restart: unless-stopped
     environment:
@@ -28,16 +28,6 @@ services:
       # The community server checks no token, so keep it off the network.
       - 127.0.0.1:50000:50000
 
-  # Frees the tasks that a crash of the server strands, after each restart.
-  repair:
-    <<: *app
-    depends_on: [kubemq]
-    restart: unless-stopped
-    # Only the server's own user can read the store.
-    user: root
-    volumes: [store:/store:ro]
-    command: [celery, -b, "kubemq://kubemq:50000", kubemq, repair, --watch, --store, /store]
-
   worker:
     <<: *app
     depends_on: [kubemq]
@@ -48,6 +38,15 @@ services:
       interval: 30s
       timeout: 20s
       start_period: 30s
+
+  # One sends, and the other takes over if that dies. They keep their state on the server.
+  beat:
+    <<: *app
+    depends_on: [kubemq]
+    restart: unless-stopped
+    deploy:
+      replicas: 2
+    command: [celery, -A, tasks, beat, -S, kubemq, --loglevel=info]
 
   send:
     <<: *app
