@@ -20,6 +20,7 @@ nav:
   - Going to production: production.md
   - Routing, scheduling and dead letters: tasks.md
   - Results: results.md
+  - Locks, unique tasks and beat: locks.md
   - Options: options.md
   - Guarantees and limits: guarantees.md
   - Operations: operations.md

@@ -25,6 +25,8 @@ class Timings:
     early_enough: float = 2.0
     #: A take that was open at a server crash offers what it holds every 120 s.
     dead_take: float = 135.0
+    #: A user's lock that has not been renewed for this long is free.
+    lock: float = 10.0
 
     def shorten(self, factor: float) -> None:
         """Set each wait to its default times `factor`. All processes must agree on them."""

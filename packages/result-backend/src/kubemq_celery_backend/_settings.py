@@ -44,7 +44,7 @@ class BackendSettings(Settings):
         if "://" in url.partition(";")[2]:
             raise ConfigurationError("The KubeMQ result backend takes one URL, not a failover list")
         # Another kind of broker may use TLS while KubeMQ does not.
-        broker = _kubemq_broker(conf)
+        broker = kubemq_broker(conf)
         shares_tls = url.partition("://")[0].lower().endswith("tls") or broker
         options = conf.result_backend_transport_options or {}
         if broker and not _namespace(url, options):
@@ -81,7 +81,7 @@ class BackendSettings(Settings):
         return self.result_channel_prefix + channel_name(str(text))
 
 
-def _kubemq_broker(conf: Any) -> str:
+def kubemq_broker(conf: Any) -> str:
     """Return the URL of the app's first broker, if that is a KubeMQ."""
     urls = conf.broker_write_url
     first = str(urls[0] if isinstance(urls, list | tuple) and urls else urls).partition(";")[0]

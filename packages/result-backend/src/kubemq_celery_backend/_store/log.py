@@ -78,10 +78,13 @@ class Log:
             except KubeMQError as error:
                 logger.warning("Results are stored, but packing them has to wait: %s", error)
 
-    def read(self, keys: Collection[str], since: float = math.inf) -> tuple[ByKey, bool]:
+    def read(
+        self, keys: Collection[str], since: float = math.inf, after: float = -math.inf
+    ) -> tuple[ByKey, bool]:
         """Return the entries of keys of one shard, in no order, and whether those are all.
 
         They are as of some time after `since` by the monotonic clock, or else after this call.
+        Entries that the server stamped before `after` may be left out.
         """
         number, since = place_of(next(iter(keys))).shard, min(since, time.monotonic())
         redialled = False
@@ -90,7 +93,7 @@ class Log:
                 standing = self._standing(number)
                 shard = self._shard(number, standing)
                 with self._moving_if_dead(shard):
-                    found = shard.read(keys, since, growing=not standing.complete)
+                    found = shard.read(keys, since, after, growing=not standing.complete)
                 if self._is_current(shard):
                     return found, standing.complete
             except DeadReader:

@@ -9,6 +9,7 @@ checks that, so it never mistakes a hidden entry for an absent one.
 import bisect
 import contextlib
 import itertools
+import math
 import random
 import threading
 import time
@@ -91,9 +92,17 @@ class Shard:
         self.inbox = Channel(client, inbox, expiring=False)
         self._snapshot: Snapshot | None = None
 
-    def read(self, keys: Collection[str], since: float, *, growing: bool = False) -> ByKey:
+    def read(
+        self,
+        keys: Collection[str],
+        since: float,
+        after: float = -math.inf,
+        *,
+        growing: bool = False,
+    ) -> ByKey:
         """Return the entries of each key, as of some time after `since`.
 
+        Packs that were listed before `after`, by the server's clock, are left unread.
         The index is `growing` while the packs of an earlier generation are added to it.
         """
         snapshot = self._retrying(lambda: self._snapshot_since(since, growing))
@@ -102,6 +111,8 @@ class Shard:
         lowest = snapshot.head.sequence  # Later packs, or the inbox, have the numbers from here on.
         # A peek at a page shows its earlier bodies too, so going backwards reads each page once.
         for listing in reversed(snapshot.listings):
+            if listing.time < after:
+                break
             if likely := [
                 key for key, mark in fingerprints.items() if mark in listing.fingerprints
             ]:

@@ -1,0 +1,1 @@
+"""Locks, unique tasks and a shared beat, all as entries of the log."""
