@@ -10,9 +10,10 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from kubemq_celery_backend._format.packs import SHARDS, place_of
 from kubemq_celery_backend._store import pages, turn
+from kubemq_celery_backend._store.channel import Channel
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.messages import Message
-from kubemq_celery_common.reading import is_pad
+from kubemq_celery_common.reading import is_pad, pad
 
 pytestmark = [
     pytest.mark.parametrize("layout", ["shared"]),
@@ -123,6 +124,17 @@ def test_a_reader_finds_each_write_while_others_pack(make_app, ids, together, st
 
     shares = [ids(30) for _ in range(4)]
     assert together(write_and_read, shares) == shares
+
+
+def test_a_reader_does_not_answer_many_pads_with_as_many_of_its_own(client, inbox):
+    """Readers that run together would multiply them, until none could see the inbox's end."""
+    client.send_batch([pad(inbox) for _ in range(90)])
+    channel = Channel(client, inbox, expiring=False)
+    assert channel.read().whole
+    client.send_batch([pad(inbox) for _ in range(300)])
+    before = len(channel._known) + 300
+    assert channel.read().whole
+    assert len(channel._known) - before <= 16
 
 
 def test_readers_clear_away_their_own_pads(app, ids, client, inbox):

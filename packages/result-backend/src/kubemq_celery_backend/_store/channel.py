@@ -137,7 +137,9 @@ class Channel:
             if len(messages) >= seen:
                 seen = len(messages)
                 # Each pad costs later readers as much as an entry, and each peek repeats the last.
-                most = 4 if self._expiration else max(16, seen // 2)
+                # Only entries justify more, or readers would answer each other's pads with pads.
+                entries = seen - sum(map(is_pad, messages))
+                most = 4 if self._expiration else max(16, entries // 2)
                 if (wanted := min(4 * len(pads), most)) > len(pads):
                     pads += self._send_pads(wanted - len(pads))
             if time.monotonic() > deadline:
