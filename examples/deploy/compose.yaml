@@ -1,4 +1,5 @@
-# KubeMQ, a worker and two beats for the quick start. Not run in Docker.
+# KubeMQ, a worker and two beats for the quick start. Checked with `docker compose config`; not run in
+# Docker.
 
 x-app: &app
   build:

@@ -1,5 +1,5 @@
 # Two beats, of which one sends. They keep their state on the server, so they need no volume.
-# Not run on a cluster.
+# Checked against the Kubernetes schemas; not run on a cluster.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -142,7 +142,7 @@ class KubeMQScheduler(Scheduler):  # type: ignore[misc]
         try:
             self._last_runs.save()
             sender = self._sender or self._take_over()
-            return self._send_due(sender) if sender else self._contender.pause
+            return self._send_due(sender) if sender else min(self._contender.pause, timings.beat)
         except _Deposed:
             logger.warning("beat: This one has lost the lock, and stands by.")
             self._step_down()

@@ -5,6 +5,8 @@ import functools
 import logging
 import math
 import os
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from kubemq_celery_common.timings import timings
 
 from .._format import tickets
 from .._format.entries import new_id
+from .._format.notices import Notice
 from .store import Store, may_pass, store_of
 
 logger = logging.getLogger(__package__)
@@ -23,8 +26,6 @@ T = TypeVar("T")
 
 #: A lease is renewed this many times before it would end.
 _RENEWALS = 5
-#: Seconds between two looks at the queue, for each ticket that is ahead.
-_PAUSE = 0.005
 
 # The monotonic clock stands still while a Linux machine sleeps, but the server's does not.
 _clock: Callable[[], float] = (
@@ -60,20 +61,20 @@ class Grant:
             self._lapsed = True
         return not self._lapsed and self._pid == os.getpid()
 
-    def _ahead(self) -> list[tickets.Ticket]:
+    def _read_ahead(self) -> dict[str, tickets.Ticket]:
         """Join the queue if need be, and return the tickets that come first."""
         store = self._store
         if not self.fence:
             store.write(tickets.claim(self._key, self._claimant, self._lease))
-        queue = _queue(store, self._key)
-        mine = queue.pop(self._claimant, None)
+        others = _queue(store, self._key)
+        mine = others.pop(self._claimant, None)
         # Equal numbers mean that the server's clock was set back. Neither can be trusted.
-        if not mine or any(each.number == mine.number for each in queue.values()):
+        if not mine or any(each.number == mine.number for each in others.values()):
             self._lapsed = True
         elif not self.fence:
             self.fence, self._ends_on_server = mine.number, mine.ends
             self._thread.start()
-        return sorted(each for each in queue.values() if each.number < self.fence)
+        return {who: each for who, each in others.items() if each.number < self.fence}
 
     def _keep_up(self) -> None:
         self._thread.wait(self._ends - _clock() - self._lease * (1 - 1 / _RENEWALS))
@@ -97,33 +98,55 @@ class Grant:
             self._thread.wait(self._lease / _RENEWALS)
 
     def _withdraw(self, *, insist: bool) -> None:
-        if self._pid != os.getpid():
-            return
         self._lapsed = True
         self._thread.interrupt()  # A renewal that is under way cannot undo the withdrawal.
         entry = tickets.withdrawal(self._key, self._claimant)
         if insist:
             self._store.insist(entry, "A lock could not be released, and will lapse instead")
-        else:
-            with contextlib.suppress(KubeMQError):  # The ticket then lapses.
+        with contextlib.suppress(KubeMQError):  # The ticket then lapses.
+            if not insist:
                 self._store.write(entry)
+            self._store.tell(Notice(self._key, self._claimant, False, b""))
 
 
 class Contender:
-    """Waits for a lock, one look at a time. One thread may use it."""
+    """Waits for a lock, one look at a time. One thread may use it.
+
+    Many readers slow a shard down, so a waiter reads the queue once and then hears who leaves it.
+    It reads again only when a ticket may have lapsed, or a notice may have been lost.
+    """
 
     def __init__(self, store: Store, key: str) -> None:
         self._store, self._key = store, key
         self._grant: Grant | None = None
-        self._front, self._front_since = 0, 0.0
-        #: Seconds after which it is worth looking again.
-        self.pause = 0.0
+        self._ahead: dict[str, tickets.Ticket] = {}
+        self._heard: queue.Queue[Notice | None] = queue.Queue()
+        self._news = threading.Event()
+        self._read_at = -math.inf
+
+    @property
+    def pause(self) -> float:
+        """Seconds until the queue has to be read again."""
+        if not self._ahead:
+            return 0.0
+        # Only the first in line is in a hurry.
+        silence = self._read_at + len(self._ahead) * timings.lock / _RENEWALS - time.monotonic()
+        lapse = max(each.ends for each in self._ahead.values()) - self._store.now()
+        return max(min(silence, lapse), 0.0)
 
     def look(self) -> Grant | None:
         """Return the lock if it is ours now. After an error, the next look may start afresh."""
-        grant = self._grant = self._grant or Grant(self._store, self._key)
+        if not (grant := self._grant):
+            grant = self._grant = Grant(self._store, self._key)
+            self._store.listener.join(self._hear, [self._key])
         try:
-            ahead = grant._ahead()
+            if not grant.fence:
+                self._read(grant)
+            self._strike_out()
+            while self._ahead and grant.held and not self.pause:
+                self._store.listener.connect()
+                self._read(grant)
+                self._strike_out()
         except KubeMQError:
             if not (grant.fence and grant.held):
                 self.close()
@@ -131,39 +154,50 @@ class Contender:
         if not grant.held:
             self.close()
             raise ConnectionFailed(
-                "A place in a lock's queue has lapsed, as it was not renewed in time"
+                "A place in a lock's queue lapsed, as it was not renewed in time"
             )
-        if not ahead:
-            return grant
-        if ahead[0].number != self._front:
-            self._front, self._front_since = ahead[0].number, time.monotonic()
-        # The longer a holder has had it, the less likely it is to be just about to leave.
-        pause = _PAUSE * len(ahead) + (time.monotonic() - self._front_since) / 10
-        lapses_in = max(each.ends for each in ahead) - self._store.now()
-        self.pause = max(min(pause, timings.lock / 10, lapses_in), _PAUSE)
-        return None
+        return None if self._ahead else grant
 
     def close(self, *, insist: bool = False) -> None:
         """Leave the queue, or release the lock. A later look joins the queue again."""
         grant, self._grant = self._grant, None
-        if grant:
+        if grant and grant._pid == os.getpid():
+            self._store.listener.leave(self._hear)
             grant._withdraw(insist=insist)
 
     def wait(self, attempt: Callable[[], T | None], timeout: float) -> T | None:
         """Repeat an attempt until it gives something. Raise if the server failed the last one."""
         deadline, failing = time.monotonic() + timeout, False
         while True:
+            self._news.clear()
             try:
                 if (outcome := attempt()) is not None or time.monotonic() >= deadline:
                     return outcome
-                failing = False
+                failing, pause = False, self.pause
             except KubeMQError as error:
                 if not may_pass(error) or time.monotonic() >= deadline:
                     raise
                 if not failing:
                     logger.warning("Waiting for KubeMQ in order to take a lock: %s", error)
-                failing, self.pause = True, timings.lock / 20
-            time.sleep(max(min(self.pause, deadline - time.monotonic()), 0))
+                failing, pause = True, timings.lock / 10
+            self._news.wait(max(min(pause, deadline - time.monotonic()), 0))
+
+    def _read(self, grant: Grant) -> None:
+        hearing = self._store.listener.active
+        self._ahead = grant._read_ahead()
+        self._read_at = time.monotonic() if hearing else -math.inf
+
+    def _hear(self, notice: Notice | None) -> None:
+        self._heard.put(notice)
+        self._news.set()
+
+    def _strike_out(self) -> None:
+        """No ticket can get ahead of ours, so those that leave are all that we need to know."""
+        for _ in range(self._heard.qsize()):
+            if notice := self._heard.get():
+                self._ahead.pop(notice.version, None)
+            else:
+                self._read_at = -math.inf
 
 
 @contextlib.contextmanager

@@ -20,7 +20,9 @@ from kubemq_celery_common.timings import timings
 
 from .._backend import KubeMQResultBackend
 from .._format.entries import Entry, in_order
+from .._format.notices import Notice, events_of
 from .._format.tickets import LONGEST_LEASE
+from .._notices.listener import listener_for
 from .._settings import BackendSettings, kubemq_broker
 from .._store.log import Log, recovering
 
@@ -35,6 +37,9 @@ class Store:
 
     def __init__(self, settings: BackendSettings) -> None:
         self.settings, self.log = settings, Log(Client(settings), settings)
+        # Those who wait for a lock need not hear of every result.
+        self._channel = settings.store_channel("lock-notices")
+        self.listener = listener_for(self.log.client, self._channel)
 
     def key(self, role: str, text: str) -> str:
         digest = hashlib.sha256(text.encode("utf-8", "surrogatepass")).hexdigest()[:32]
@@ -59,6 +64,10 @@ class Store:
     def write(self, entry: Entry) -> None:
         self.log.append(entry)
         self.log.tidy(entry.key)
+
+    def tell(self, notice: Notice) -> None:
+        for event in events_of(self._channel, [notice]):
+            self.log.client.publish(event)
 
     def insist(self, entry: Entry, otherwise: str) -> None:
         """Write what follows work that is done, so that a failure can only be logged."""
