@@ -74,7 +74,7 @@ class Log:
             self._packing_due[number] = 0
             try:
                 with self._moving_if_dead(shard := self._shard(number)):
-                    shard.pack()
+                    shard.tidy()
             except KubeMQError as error:
                 logger.warning("Results are stored, but packing them has to wait: %s", error)
 

@@ -88,8 +88,10 @@ class Shard:
             for role in ("inbox", "index", "turns", "counter")
         )
         self.index = Index(client, index, settings.server_retention)
-        self._lock = threading.Lock()  # guards the two fields below, and is held during calls
+        self._packing = threading.Lock()  # keeps all threads but one from packing by choice
+        self._lock = threading.Lock()  # guards the inbox, and is held during calls
         self.inbox = Channel(client, inbox, expiring=False)
+        self._reading = threading.Lock()  # guards the snapshot, and is taken before `_lock`
         self._snapshot: Snapshot | None = None
 
     def read(
@@ -148,6 +150,14 @@ class Shard:
                     self.inbox.remove(messages)
         return view
 
+    def tidy(self) -> None:
+        """Pack, unless another thread is at it. Those who wait for the turn slow it down."""
+        if self._packing.acquire(blocking=False):
+            try:
+                self.pack()
+            finally:
+                self._packing.release()
+
     def put_large(self, body: bytes) -> Slot:
         """Store a body on a page, and return where."""
         self._pages.check_size(len(body))
@@ -189,22 +199,27 @@ class Shard:
         return view
 
     def _snapshot_since(self, since: float, growing: bool) -> Snapshot | None:
-        with self._lock:
+        with self._reading:
             if (known := self._snapshot) and known.began > since:
                 return known
-            began, view = time.monotonic(), self._read_inbox()
-            if view.whole:
-                snapshot = self._check(began, view, None if growing else known)
-                self._snapshot = snapshot or known
-        if not view.whole:
-            # Readers that arrive together can fill an inbox with their pads. In turn, each sees it.
-            view = self.pack()
+            began = time.monotonic()
             with self._lock:
-                return self._check(began, view, None) if view.whole else None
+                view = self._read_inbox()
+                snapshot = (
+                    self._check(began, view, None if growing else known) if view.whole else None
+                )
+            if overfull := not view.whole:
+                # Readers that arrive together can fill an inbox with pads. In turn, each sees it.
+                view = self.pack()
+                with self._lock:
+                    snapshot = self._check(began, view, None) if view.whole else None
+            self._snapshot = snapshot or known
+        if overfull:
+            return snapshot
         if sum(map(is_pad, view.messages)) >= _MOST_PADS and random.random() < _CHANCE_TO_PACK:
             # This reader has its answer. If the trouble lasts, the one that must pack will raise.
             with contextlib.suppress(ConnectionFailed):
-                self.pack()
+                self.tidy()
         return snapshot
 
     def _check(self, began: float, view: View, known: Snapshot | None) -> Snapshot | None:
