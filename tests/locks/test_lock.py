@@ -110,6 +110,29 @@ def test_a_holder_that_cannot_reach_the_server_is_told(deployment, own_broker):
         wait_until(lambda: not grant.held)
 
 
+def test_a_holder_is_told_when_only_the_servers_clock_has_moved_on(deployment, own_broker):
+    if not hasattr(own_broker, "advance"):
+        pytest.skip("only the fake's clock can jump")
+    with pytest.raises(LockLost), lock(deployment.app, "key") as grant:
+        own_broker.advance(60)
+        wait_until(lambda: not grant.held)
+
+
+def test_many_threads_take_turns(deployment):
+    app, fences = deployment.app, []
+
+    def take(_):
+        with lock(app, "key") as grant:
+            fences.append(grant.fence)
+            time.sleep(0.002)
+            return fences[-1] == grant.fence
+
+    timings.shorten(1)
+    with ThreadPoolExecutor(30) as pool:
+        assert all(pool.map(take, range(90)))
+    assert fences == sorted(set(fences))
+
+
 def test_it_is_kept_through_a_restart_of_the_server(deployment, own_broker):
     timings.lock = 20
     with lock(deployment.app, "key") as grant:

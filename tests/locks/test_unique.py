@@ -187,6 +187,7 @@ def test_a_dead_worker_leaves_the_key_only_to_a_task_that_comes_again(no_results
 
 @sized("calls", 20, 100)
 def test_concurrent_calls_from_four_processes_run_the_task_once(deployment, calls):
+    timings.shorten(1)
     go, end = deployment.folder / "go", deployment.folder / "end"
     call = f"delay_together(app, {calls // 4}, {str(go)!r}, {str(end)!r})"
     callers = [start(deployment, call) for _ in range(4)]

@@ -5,7 +5,9 @@ import hashlib
 import logging
 import math
 import os
+import threading
 import time
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,6 +41,8 @@ class Store:
         self.settings, self.log = settings, Log(Client(settings), settings)
         # Those who wait for a lock need not hear of every result.
         self._channel = settings.store_channel("lock-notices")
+        #: By key, lets one thread of the process at a time stand in line to send a unique task.
+        self.gates = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self.listener = listener_for(self.log.client, self._channel)
 
     def key(self, role: str, text: str) -> str:

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import logging
 import math
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -82,8 +83,8 @@ class UniqueTask(Task):  # type: ignore[misc]
             until = self._seconds() + store.now()
             if any(map(options.get, _AWAITED)):
                 return self._send(store, key, until, args, kwargs, options)
-            with contextlib.closing(Contender(store, key)) as contender:
-                if isinstance(found := self._find_or_lock(store, key, contender), str):
+            with contextlib.ExitStack() as held:
+                if isinstance(found := self._find_or_lock(store, key, held), str):
                     return self.AsyncResult(found)
                 return self._send(store, key, until, args, kwargs, options, found)
         except ConnectionFailed as error:
@@ -105,9 +106,11 @@ class UniqueTask(Task):  # type: ignore[misc]
         finally:
             _free_unless_requeued(self, sending, outcome)
 
-    def _find_or_lock(self, store: Store, key: str, contender: Contender) -> str | Grant:
+    def _find_or_lock(self, store: Store, key: str, held: contextlib.ExitStack) -> str | Grant:
         """Return the ID of a task that was under way during this call, or else the key's lock."""
         over: set[str] | None = None
+        contender, gate = Contender(store, key), store.gates.setdefault(key, threading.Semaphore())
+        is_through = False
 
         def find() -> str | None:
             nonlocal over
@@ -121,8 +124,18 @@ class UniqueTask(Task):  # type: ignore[misc]
             return next((task_id for token, task_id in tasks.items() if token not in over), None)
 
         def attempt() -> str | Grant | None:
+            nonlocal is_through
+            if task_id := find():
+                return task_id
+            if not is_through:
+                is_through = (is_first := gate.acquire(blocking=False)) or gate.acquire(timeout=1)
+                if is_through:
+                    held.callback(gate.release)
+                    held.callback(contender.close)
+                if not is_first:
+                    return None
             # Whoever had the lock before may have sent the task since we last looked.
-            return find() or ((grant := contender.look()) and (find() or grant))
+            return (grant := contender.look()) and (find() or grant)
 
         timeout = store.settings.connection_timeout + timings.lock
         if not (found := contender.wait(attempt, timeout)):
