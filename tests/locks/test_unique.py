@@ -137,7 +137,6 @@ def test_the_key_is_held_until_the_task_ends_in_any_way(no_results):
 
 def test_revoking_terminating_and_expiry_free_the_key(no_results):
     deployment = no_results
-    deployment.configure(broker_transport_options={"message_expiration": 60})
     task = deployment.app.tasks["unique_late"]
     expired = task.apply_async(["expired"], expires=0.01)
     dropped = task.apply_async(["dead letter"], expiration=0.01)
@@ -150,7 +149,8 @@ def test_revoking_terminating_and_expiry_free_the_key(no_results):
     assert deployment.ran("start") == ["running"]
 
 
-def test_a_task_that_is_revoked_while_it_waits_frees_its_key(deployment):
+def test_a_task_that_is_revoked_while_it_waits_frees_its_key(no_results):
+    deployment = no_results
     deployment.worker(pool="solo")
     task = deployment.app.tasks["unique"]
     result = task.apply_async(["key"], countdown=3600)

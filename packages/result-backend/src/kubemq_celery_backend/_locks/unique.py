@@ -5,6 +5,7 @@ record has a result that will come. A header tells the worker which record to en
 """
 
 import contextlib
+import functools
 import inspect
 import logging
 import math
@@ -19,6 +20,7 @@ from celery.backends.rpc import RPCBackend
 from celery.exceptions import Reject
 from kombu.exceptions import OperationalError
 from kombu.utils import json
+from kombu.utils.functional import maybe_list
 
 from kubemq_celery_common import ConfigurationError, ConnectionFailed, KubeMQError, values
 from kubemq_celery_common.dropped import UNIQUE_HEADER
@@ -120,7 +122,7 @@ class UniqueTask(Task):  # type: ignore[misc]
             tasks = sendings.unexpired(entries, store.now())
             if over is None:
                 ended = sendings.ended(entries)
-                over = ended | {k for k in tasks.keys() - ended if self._is_ready(tasks[k])}
+                over = ended | {k for k in tasks.keys() - ended if self._is_over(store, tasks[k])}
             return next((task_id for token, task_id in tasks.items() if token not in over), None)
 
         def attempt() -> str | Grant | None:
@@ -144,8 +146,10 @@ class UniqueTask(Task):  # type: ignore[misc]
             )
         return found
 
-    def _is_ready(self, task_id: str) -> bool:
-        """A task that is revoked while it waits is marked so long before a worker gets it."""
+    def _is_over(self, store: Store, task_id: str) -> bool:
+        """Tell whether a task has been revoked, or has a result although its key was not freed."""
+        if store.read(store.key("revoked", task_id), -math.inf):
+            return True
         if isinstance(self.backend, DisabledBackend | RPCBackend):
             return False
         return self.backend.get_task_meta(task_id, cache=False)["status"] in states.READY_STATES
@@ -275,6 +279,28 @@ def _on_postrun(task: Any, retval: Any, **_: Any) -> None:
         _free_unless_requeued(task, _Sending.of(task.request.headers), retval)
 
 
+@functools.cache
+def _note_revocations() -> None:
+    """A task that is revoked while it waits may reach no worker for hours, and no signal tells."""
+    from celery.worker.control import Panel
+
+    revoke = Panel.data["revoke"]
+
+    def revoke_and_note(state: Any, task_id: Any, *args: Any, **kwargs: Any) -> Any:
+        reply = revoke(state, task_id, *args, **kwargs)
+        if any(isinstance(each, UniqueTask) for each in state.app.tasks.values()):
+            try:
+                store = store_of(state.app)
+                for each in maybe_list(task_id) or ():
+                    store.write(sendings.end(store.key("revoked", str(each)), ""))
+            except KubeMQError as error:
+                logger.error("A revoked task keeps its unique key until it is delivered: %s", error)
+        return reply
+
+    Panel.data["revoke"] = revoke_and_note
+
+
+signals.worker_init.connect(lambda **_: _note_revocations(), weak=False)
 signals.task_received.connect(_on_received)
 signals.task_failure.connect(_on_failure)
 signals.task_revoked.connect(_on_revoked)
