@@ -74,13 +74,13 @@ def test_the_window_follows_demand_and_keeps_to_the_prefetch_limit():
     assert window.room() == 2
 
 
-@pytest.mark.parametrize(("allowed", "gap", "ahead"), [(1, 0.001, 1), (1, 0.01, 0), (0, 0.001, 0)])
+@pytest.mark.parametrize(("allowed", "gap", "ahead"), [(1, 0.001, 1), (1, 0.02, 0), (0, 0.001, 0)])
 def test_the_window_goes_past_the_limit_only_for_quick_tasks(allowed, gap, ahead):
     window = Window(max_batch=64, limit=8, may_run_ahead=allowed, delivered=200)
     for number in range(200):
         window.settled(number * gap)
     assert bool(window.extra(200 * gap)) == ahead
-    assert window.extra(200 * gap + 0.2) == 0
+    assert window.extra(200 * gap + 0.3) == 0
 
 
 def test_an_account_tells_held_spent_and_stray_messages_apart():

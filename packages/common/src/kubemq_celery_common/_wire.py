@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 from kubemq.grpc import kubemq_pb2 as pb
 
 from .errors import AuthenticationFailed, ConnectionFailed, KubeMQError, Refused, TimedOut, TooLarge
@@ -54,16 +55,21 @@ def encode(message: Message, client_id: str, settings: Settings) -> pb.QueueMess
 
 
 def decode(message: pb.QueueMessage, channel: str) -> Message:
-    attributes, tags = message.Attributes, message.Tags
+    attributes = message.Attributes
     return Message(
         channel,
         message.Body,
-        {key: tags[key] for key in tags},
+        _tags_of(message),
         message.Metadata,
         message.MessageID,
         sequence=attributes.Sequence,
         timestamp=attributes.Timestamp / 1e9,
     )
+
+
+def _tags_of(message: pb.QueueMessage) -> dict[str, str]:
+    tags = message.Tags
+    return {key: tags[key] for key in tags}  # Quicker than dict().
 
 
 def pack(messages: Iterable[Message]) -> bytes:
@@ -77,7 +83,12 @@ def pack(messages: Iterable[Message]) -> bytes:
 
 
 def unpack(packed: bytes) -> list[Message]:
-    return [decode(each, "") for each in pb.QueueMessagesBatchRequest.FromString(packed).Messages]
+    """Return nothing if the bytes are not what `pack` makes."""
+    try:
+        messages = pb.QueueMessagesBatchRequest.FromString(packed).Messages
+    except DecodeError:
+        return []
+    return [Message("", each.Body, _tags_of(each), each.Metadata) for each in messages]
 
 
 def decode_event(event: pb.EventReceive, channel: str) -> Message:

@@ -32,6 +32,7 @@ from .._model.credit import Want
 from .._model.routing import QueueSpec
 from .._registry.claims import Claim, Claims
 from .._registry.duty import Duty
+from .._store.bundles import bundled
 from .._store.queues import Queues
 from .._store.readers import QueueReader, close_all
 from .takers import Taker, Takers
@@ -231,11 +232,15 @@ class Dispatcher:
         for message in page:
             room, _, index = line[0]
             heapq.heapreplace(line, (room + 1, number, index))
-            target = journal_channel(seat_of(takers[index].address))
-            entry = journal.entry(message, reader.queue, target, reader.id, number)
+            entry = journal.entry(message, reader.queue, reader.id, number)
             shares.setdefault(takers[index], []).append(entry)
+        bundles = [
+            (taker, *each)
+            for taker, entries in shares.items()
+            for each in bundled(journal_channel(seat_of(taker.address)), entries)
+        ]
         try:
-            self._server.client.send_copies([each for share in shares.values() for each in share])
+            self._server.client.send_copies([bundle for _, bundle, _ in bundles])
             # A copy that was stored late may have missed its journal's last sweep.
             if not all(each.is_fresh for each in shares):
                 raise ConnectionFailed("A consumer's credit lapsed while its share was on the way")
@@ -244,6 +249,6 @@ class Dispatcher:
             for taker, entries in shares.items():
                 self._member.tell(taker.address, "void", list(map(journal.identity, entries)))
             raise
-        for taker, entries in shares.items():
+        for taker, bundle, count in bundles:
             taker.served = number
-            self._takers.give(taker, channel, entries)
+            self._takers.give(taker, channel, bundle, count)

@@ -1,18 +1,14 @@
 """The dispatcher's end of each line: how much credit a consumer has left, and what it was told."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kubemq_celery_common.events import pack
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.timings import timings
 
 from .._model.credit import Mode, Share, Want
 from .._registry.member import Member
-
-#: A share with more bytes than this is sent in parts, each of which fits any server's events.
-_SHARE_BYTES = 2**20
 
 
 @dataclass(eq=False)
@@ -62,11 +58,10 @@ class Takers:
         self._to_answer[taker] = want.queues is not None or self._to_answer.get(taker, False)
         return taker
 
-    def give(self, taker: Taker, channel: str, entries: list[Message]) -> None:
-        for part in _parts(entries):
-            taker.spent += len(part)
-            taker.messages += len(part)
-            self._tell(taker, self._states(taker), channel, pack(part))
+    def give(self, taker: Taker, channel: str, bundle: Message, count: int) -> None:
+        taker.spent += count
+        taker.messages += count
+        self._tell(taker, self._states(taker), channel, bundle.body)
 
     def spend_rest(self, taker: Taker) -> None:
         taker.spent = max(taker.spent, taker.limit)
@@ -113,15 +108,3 @@ class Takers:
         taker.told_busy, serving = True in states, bool(states - {None})
         share = Share(taker.line, taker.spent, taker.messages, taker.told_busy, serving, channel)
         self._member.tell(taker.address, "share", share, body)
-
-
-def _parts(entries: list[Message]) -> Iterator[list[Message]]:
-    part: list[Message] = []
-    size = 0
-    for entry in entries:
-        if part and size + len(entry.body) > _SHARE_BYTES:
-            yield part
-            part, size = [], 0
-        part.append(entry)
-        size += len(entry.body)
-    yield part

@@ -8,6 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reader import Stranding
@@ -17,6 +18,7 @@ from .._model import journal
 from .._model.channels import journal_channel
 from .._registry.duty import Duty
 from .._registry.member import Member
+from .._store.bundles import entries_in, rewritten
 from .._store.queues import Queues
 from .replay import JournalReader, Returner, replay
 
@@ -63,8 +65,9 @@ class Keeper:
 
     def hold(self, entries: list[Message]) -> list[Message]:
         """Enter the entries of a share, and return those that are for a consumer."""
+        hold = partial(self._account.hold, bundled=len(entries))
         with self._lock:
-            return [e for e in entries if self._account.hold(journal.identity(e), len(e.body))]
+            return [each for each in entries if hold(journal.identity(each), len(each.body))]
 
     def settle(self, keys: Iterable[str]) -> None:
         with self._lock:
@@ -141,44 +144,44 @@ class Keeper:
         return time.monotonic() + self._server.settings.server_retention / 4
 
     def _sweep_front(self, count: int) -> None:
-        """Remove spent entries up to the first that is not, which writes nothing."""
+        """Remove spent bundles up to the first that is not, which writes nothing."""
         while count > 0 and not self._duty.stopping:
             self._reader.expect(count)
-            page, spent = self._reader.peek(count), []
-            with self._lock:
-                for entry in page:
-                    key = journal.identity(entry)
-                    is_spent = key in self._account.sizes and key not in self._account.held
-                    if not (is_spent or journal.is_note(entry)):
-                        break
-                    spent.append(entry)
+            page, spent, gone = self._reader.peek(count), [], []
+            verdicts: set[str] = set()
+            for message in page:
+                keys = [
+                    journal.identity(e) for e in entries_in([message]) if not journal.is_note(e)
+                ]
+                with self._lock:
+                    verdicts = set(map(self._account.state_of, keys)) - {"spent"}
+                if verdicts:
+                    break
+                spent.append(message)
+                gone += keys
+                count -= bool(keys)
             if spent:
                 self._reader.remove(spent)
                 self._reader.finish()
-                self._forget(spent)
+                with self._lock:
+                    self._account.forget(gone)
                 self.write_notes()
-            if len(spent) < len(page) and key not in self._account.sizes:
+            if "stray" in verdicts:  # Unless its share is only late.
                 self.look_for_strays(timings.lease)
-            if not page or len(spent) < len(page):
+            if verdicts or not page:
                 return
-            count -= sum(not journal.is_note(each) for each in spent)
 
     def _sweep_all(self) -> bool:
         """Write held entries again, and return strays. Return False if one had to stay."""
         gone, returner = self.spent(), Returner(self._server)
-        self._reader.expect(len(self._account.sizes))
         for page in self._reader.pages():
             verdicts: dict[str, list[Message]] = {"held": [], "spent": [], "stray": []}
             with self._lock:
-                for entry in returner.owed(page):
+                for entry in returner.owed(entries_in(page)):
                     verdicts[self._account.judge(journal.identity(entry))].append(entry)
             refused = returner.send(verdicts["stray"], seen=False)
-            self._server.send(map(journal.rewritten, verdicts["held"] + refused))
+            self._server.send(rewritten(self._channel, verdicts["held"] + refused))
             gone.update(map(journal.identity, verdicts["spent"]))
         with self._lock:
             self._account.forget(gone)
         return not returner.refusals
-
-    def _forget(self, entries: list[Message]) -> None:
-        with self._lock:
-            self._account.forget(map(journal.identity, entries))

@@ -9,11 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from kubemq_celery_common import Refused
+from kubemq_celery_common.copies import moved
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reader import PAGE, Reader
 
 from .._model import envelope as env
 from .._model import journal
+from .._store.bundles import entries_in, rewritten
 from .._store.queues import Queues
 from .._store.readers import retirement
 
@@ -91,18 +93,18 @@ def replay(server: Queues, reader: JournalReader, returner: Returner, *, crashed
     is_short = not first or reader.shows_end
     for page in [first] if is_short else reader.pages():
         returner.settled |= journal.noted(page)
-        owed, notes = returner.owed(page), list(filter(journal.is_note, page))
+        owed, notes = returner.owed(entries_in(page)), filter(journal.is_note, page)
         order.update(dict.fromkeys(map(journal.identity, owed)))
         if order and not is_short:
-            server.send(map(journal.rewritten, owed + notes))
+            server.send([*rewritten(reader.channel, owed), *(moved(e, e.channel) for e in notes)])
     # Tasks start in order, so the oldest was running. Only it is blamed for a crash.
     blamed = next((key for key in order if key not in returner.settled), "") if crashed else ""
     reader.expect(PAGE)
     for page in reader.pages() if first else ():
         # The blamed one goes last, so that the others get past a task that kills its worker.
-        in_order = sorted(page, key=lambda each: journal.identity(each) == blamed)
+        in_order = sorted(entries_in(page), key=lambda each: journal.identity(each) == blamed)
         try:
-            server.send(map(journal.rewritten, returner.send(in_order, blamed=blamed)))
+            server.send(rewritten(reader.channel, returner.send(in_order, blamed=blamed)))
         except Refused:  # The page must stay, so say which of its messages need not.
             server.send([journal.note(reader.channel, returner.settled & order.keys())])
             break

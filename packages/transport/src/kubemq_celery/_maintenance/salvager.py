@@ -26,6 +26,7 @@ from .._model.records import Record
 from .._model.salvage import Progress
 from .._registry.claims import Claim
 from .._registry.duty import Duty
+from .._store.bundles import entries_in
 from .._store.readers import Visitor, current_channel
 
 logger = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class Salvage:
             self._server.send(moved(each, self._own_name) for each in real)
         else:
             self._returner.settled |= journal.noted(real)
-            if self._returner.send(real):
+            if self._returner.send(entries_in(real)):
                 raise next(iter(self._returner.refusals.values()))
         until = max(each.timestamp for each in messages)
         self._progress.spent += len(real)

@@ -1,7 +1,7 @@
 """The entries of a journal, and what its owner knows of them.
 
-A journal holds messages and notes, which name the messages that have been settled. What its owner
-still owes is the messages less the notes. A note comes after the messages that it names.
+A journal's entries are messages and notes, which name the messages that have been settled. What its
+owner still owes is the messages less the notes. A note comes after the messages that it names.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Literal
 
-from kubemq_celery_common.copies import COPY_TAG, key_of, moved
+from kubemq_celery_common.copies import COPY_TAG, key_of
 from kubemq_celery_common.formats import Format
 from kubemq_celery_common.messages import Message
 
@@ -22,10 +22,9 @@ _NOTE = Format("kombu-settled", 1)
 _STRAYS = 4096
 
 
-def entry(message: Message, queue: str, channel: str, reader: str, page: int) -> Message:
+def entry(message: Message, queue: str, reader: str, page: int) -> Message:
     """Return the journal's copy of a message that a queue's reader has peeked at."""
     copy = env.copy(message)
-    copy.channel = channel
     copy.tags[env.QUEUE], copy.tags[env.ENTRY] = queue, f"{page}:{reader}/{key_of(message)}"
     return copy
 
@@ -33,13 +32,6 @@ def entry(message: Message, queue: str, channel: str, reader: str, page: int) ->
 def identity(entry: Message) -> str:
     """Return the name by which notes know an entry. Earlier releases went by its ID."""
     return entry.tags.get(env.ENTRY) or f"{entry.id}/{zlib.crc32(entry.body):x}"
-
-
-def rewritten(entry: Message) -> Message:
-    """Return the copy with which to move an entry to its journal's tail."""
-    copy = moved(entry, entry.channel)
-    copy.tags[env.ENTRY] = identity(entry)
-    return copy
 
 
 def returned(entry: Message, copy: Message) -> Message:
@@ -82,14 +74,17 @@ class Account:
         self.held: set[str] = set()
         #: The spent ones that no note names yet.
         self.unnoted: set[str] = set()
+        #: How much of one of the channel's bundles each message is.
+        self._portions: dict[str, float] = {}
         self._strays: OrderedDict[str, None] = OrderedDict()
 
-    def hold(self, key: str, size: int) -> bool:
+    def hold(self, key: str, size: int, bundled: int = 1) -> bool:
         """Enter a message that has been announced. Return False if it is on its way back."""
         if key in self._strays:
             return False
         self.sizes[key] = size
         self.held.add(key)
+        self._portions[key] = 1 / bundled
         return True
 
     def settle(self, key: str) -> None:
@@ -101,19 +96,24 @@ class Account:
         """These have left the channel. If any has not, it is a stray from now on."""
         for key in keys:
             self.sizes.pop(key, None)
+            self._portions.pop(key, None)
             self.held.discard(key)
 
+    def state_of(self, key: str) -> Literal["held", "spent", "stray"]:
+        return "held" if key in self.held else "spent" if key in self.sizes else "stray"
+
     def judge(self, key: str) -> Literal["held", "spent", "stray"]:
-        if key in self.sizes:
-            return "held" if key in self.held else "spent"
-        self._strays[key] = None
-        if len(self._strays) > _STRAYS:
-            self._strays.popitem(last=False)
-        return "stray"
+        """Like `state_of`, but a stray then stays one, even if its share turns up."""
+        if (state := self.state_of(key)) == "stray":
+            self._strays[key] = None
+            if len(self._strays) > _STRAYS:
+                self._strays.popitem(last=False)
+        return state
 
     def spent_in_front(self) -> int:
-        """Count the spent messages that are ahead of every held one."""
-        return sum(1 for _ in itertools.takewhile(lambda key: key not in self.held, self.sizes))
+        """Count the spent bundles that are ahead of every held message."""
+        spent = itertools.takewhile(lambda key: key not in self.held, self.sizes)
+        return int(sum(self._portions.get(key, 0) for key in spent) + 1e-6)
 
     def outweighs_held(self, count: int) -> bool:
         """Whether that many messages are spent, with more bytes than all that is held."""

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 #: A consumer is quick if it has settled this many times its limit within this many seconds.
-_TURNOVERS, _RECENT = 4, 0.1
+_TURNOVERS, _RECENT = 5, 0.25
 
 
 @dataclass
