@@ -4,24 +4,28 @@ KUBEMQ_SERVER_BIN=/path/to/kubemq python -m benchmarks.production
 """
 
 import json
+import math
 import re
 import statistics
 import threading
 import time
 import urllib.request
 
-from tests.support.deployment import wait_until
+from kubemq_celery._commands.connecting import connect
+from kubemq_celery._model.envelope import dead_letter
+from kubemq_celery._model.records import queue_record
+from kubemq_celery._store.readers import visit
 
 from . import procfs
 from .reliability import main
 
 
-def send_many(deployment, count, **options):
+def send_many(deployment, count, task="work", **options):
     with deployment.app.producer_or_acquire() as producer:
         for start in range(0, count, 500):
             with producer.batch():
                 for key in range(start, min(start + 500, count)):
-                    deployment.send("work", key, producer=producer, **options)
+                    deployment.app.send_task(task, [key], producer=producer, **options)
 
 
 def renewed_by_a_worker(deployment, server):
@@ -53,26 +57,86 @@ def _renewal(deployment, name, start, tasks=1000):
     print(f"Repeats: {len(keys) - len(set(keys))}")
 
 
+def timed(deployment, *command):
+    started = time.monotonic()
+    status, output = deployment.run("kubemq", *command)
+    assert status == 0, output
+    return time.monotonic() - started
+
+
+def bury(deployment, queue):
+    """Make dead letters of all that a queue has, as if each had failed."""
+    server, dead = connect(deployment.app), "kombu.dead-letters"
+    server.registry.put(queue_record(dead))
+    details = {"error": "KeyError('sku')", "traceback": "Traceback (most recent call last):"}
+    with visit(server) as visitor, visitor.channel(queue, queue) as reader:
+        for page in reader.pages():
+            server.send(dead_letter(e, dead, queue, "failed", math.inf, **details) for e in page)
+
+
 def listing(deployment, server, tasks=100_000):
+    for _ in range(10):
+        send_many(deployment, tasks // 100, task="add", queue="failing")
+        send_many(deployment, tasks // 10 - tasks // 100, queue="failing")
+    bury(deployment, "failing")
     send_many(deployment, tasks, countdown=86400)
-    for command in (["kubemq", "--help"], ["kubemq", "scheduled", "list"]):
-        took = []
-        for _ in range(5):
-            started = time.monotonic()
-            assert deployment.run(*command)[0] == 0
-            took.append(time.monotonic() - started)
-        print(f"`{' '.join(command)}` beside {tasks:,} tasks: {statistics.median(took):.2f} s")
-    started, memory = time.monotonic(), []
-    running = deployment.celery("kubemq", "scheduled", "list", "--limit", "0", "--json")
-    wait_until(lambda: running.log)
-    while running.alive:
-        memory.append(procfs.memory(running.popen.pid))
-        time.sleep(0.5)
-    listed = len({row["id"] for row in json.loads(running.log)})
+    send_many(deployment, tasks)
+    print(f"Starting the command takes {min(timed(deployment, '--help') for _ in '123'):.2f} s")
+    for shelf in ("waiting", "scheduled", "dead-letters"):
+        took = statistics.median(timed(deployment, shelf, "list") for _ in range(3))
+        started, memory = time.monotonic(), []
+        running = deployment.celery("kubemq", shelf, "list", "--limit", "0", "--json")
+        while running.alive:
+            memory.append(procfs.memory(running.popen.pid))
+            time.sleep(0.5)
+        took_all, listed = (
+            time.monotonic() - started,
+            {row["id"] for row in json.loads(running.log)},
+        )
+        print(
+            f"{shelf} list: the first page in {took:.2f} s; all {len(listed):,} in {took_all:.0f} s"
+            f", with {memory[len(memory) // 5]:.0f} MB after a fifth and {max(memory):.0f} at most"
+        )
+    deployment.configure(result_backend=deployment.url)
+    took = timed(deployment, "dead-letters", "requeue", "--task", "add")
     print(
-        f"Listing all shows {listed:,} in {time.monotonic() - started:.0f} s, "
-        f"with {memory[len(memory) // 10]:.0f} MB after a tenth and {max(memory):.0f} MB at most"
+        f"{deployment.size('failing'):,} of the dead letters are requeued by name in {took:.1f} s"
     )
+
+
+def errors(deployment, server, tasks=1502):
+    """The errors are in the result backend, as those of rejected tasks are."""
+    deployment.configure(result_backend=deployment.url)
+    for _ in range(tasks):
+        deployment.app.send_task("removed")
+    worker = deployment.worker("-l", "critical")
+    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == tasks, 120)
+    worker.stop()
+    took = timed(deployment, "dead-letters", "list", "--limit", "0")
+    shown = deployment.processes[-1].log.count("NotRegistered")
+    print(f"{shown:,} dead letters are listed with their errors in {took:.1f} s")
+    took = timed(deployment, "dead-letters", "requeue")
+    print(f"They are requeued, and their failures forgotten, in {took:.1f} s")
+
+
+def disk(deployment, server, tasks=20_000):
+    def used():
+        time.sleep(2)
+        size = sum(each.stat().st_size for each in server.store.rglob("*") if each.is_file())
+        return size, procfs.memory(server._process.pid)
+
+    deployment.worker("-l", "warning")
+    done = 0
+    for name, count, options in [
+        ("an empty task", tasks, {}),
+        ("a task of 100 kB", 500, {"headers": {"padding": "x" * 10**5}}),
+    ]:
+        before = used()
+        send_many(deployment, count, **options)
+        deployment.wait_for_count(done := done + count)
+        size, memory = used()
+        each = (size - before[0]) / count / 1000
+        print(f"{name}: {each:.1f} kB of disk each; memory {before[1]:.0f} to {memory:.0f} MB")
 
 
 def scrapes(deployment, server, queues=300, tasks=6000):
@@ -136,4 +200,4 @@ def idle(deployment, server, seconds=30):
 
 
 if __name__ == "__main__":
-    main(__doc__, renewed_by_a_worker, renewed_by_upkeep, listing, scrapes, idle)
+    main(__doc__, renewed_by_a_worker, renewed_by_upkeep, listing, errors, disk, scrapes, idle)

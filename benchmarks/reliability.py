@@ -121,17 +121,20 @@ def history(deployment, server, entries=100_000):
         deployment.wait_for(lambda key=when: key in deployment.ran())
         took = deployment.entries()[-1]["at"] - started
         print(f"With {entries:,} registry entries and {when}, a first task takes {took:.1f} s")
-        deployment.wait_for(lambda: client.watch("kombu.registry.checkpoint", 1).result(), 300)
         worker.stop()
 
 
 def silence(deployment, server):
     with Proxy(server.address) as proxy:
-        worker = deployment.worker(broker_url=proxy.url)
-        proxy.silence()
+        deployment.send("work", "reserved", 0, str(deployment.folder / "gate"))
+        worker = deployment.worker(broker_url=proxy.url, task_acks_late=True)
+        deployment.wait_for_count(1, "start")
+        proxy.silence(keep_open=True)
         started = time.monotonic()
         deployment.wait_for(lambda: "Connection to broker lost" in worker.log)
         print(f"A worker notices a silent link in {time.monotonic() - started:.1f} s")
+        deployment.wait_for_count(2, "start")
+        print(f"Its reserved task starts again after {time.monotonic() - started:.1f} s")
     with socket.create_server(("127.0.0.1", 0)) as mute:
         deployment.configure(broker_url=f"kubemq://127.0.0.1:{mute.getsockname()[1]}")
         started = time.monotonic()

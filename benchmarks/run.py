@@ -41,7 +41,7 @@ def run_measure(name, url, **settings):
     """Run one measure, in a process that has loaded no other broker's client."""
     config = {
         "broker_url": url,
-        "result_backend": "rpc://" if url.startswith("amqp") or os.environ.get("RPC") else url,
+        "result_backend": "rpc://" if url.startswith("amqp") else url,
         "task_default_queue": f"bench-{secrets.token_hex(4)}",
         **settings,
     }

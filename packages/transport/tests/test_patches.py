@@ -1,63 +1,64 @@
-"""What each patch relies on in Celery. If one fails, Celery has changed under that patch."""
+"""The patches that no test of real workers is sure to catch, each on a real consumer of Celery's.
 
-import inspect
+The others have such tests, beside those of the behaviour that they serve.
+"""
 
-import flower.utils.broker
-import flower.views
+import threading
+import types
+
 import pytest
-from celery import beat, platforms
-from celery.bin import migrate
-from celery.concurrency import asynpool
-from celery.worker import loops
-from celery.worker.consumer import Consumer, gossip, mingle
+from celery import Celery
+from celery.utils.timer2 import Timer
+from celery.worker.consumer import Consumer, Gossip, Mingle
 
 from kubemq_celery._celery import patches
 
-RELIES_ON = {
-    "keep_grpc_files_in_children": [
-        (beat, "platforms.close_open_fds("),
-        (platforms.DaemonContext, " close_open_fds(keep)"),
-    ],
-    "show_queues_in_flower": [
-        (flower.views, "Broker(app.broker_uri_with_password,"),
-        (flower.utils.broker.Broker, "def __new__(cls, broker_url"),
-    ],
-    "migrate_into_the_namespace": [(migrate, "migrate_tasks(Connection(source),")],
-    "allow_mingle_and_gossip": [
-        (mingle, "in self.compatible_transports"),
-        (gossip, "in self.compatible_transports"),
-    ],
-    "reject_what_cannot_be_handled": [
-        (loops.asynloop, "obj.create_task_handler()"),
-        (loops.synloop, "obj.create_task_handler()"),
-    ],
-    "describe_tasks_in_headers": [],
-    "keep_failed_tasks": [],
-    "back_off_when_refused": [
-        (Consumer, "blueprint.restart(self)"),
-        (Consumer, "self.on_connection_error_after_connected(exc)"),
-        (Consumer.on_connection_error_after_connected, " warn("),
-    ],
-    "ignore_malformed_gossip": [(gossip, "c.gossip = self"), (gossip, "partial(self.on_message")],
-    "wake_on_call_soon": [(Consumer, "def call_soon(self, p, *args, **kwargs)")],
-    "ack_before_shutdown": [
-        (Consumer, "def perform_pending_operations"),
-        (Consumer, "def shutdown"),
-    ],
-    "keep_started_jobs_at_shutdown": [
-        (Consumer, "on_close=self.on_close"),
-        (asynpool, "job._write_to = "),
-    ],
-}
+
+@pytest.fixture
+def consumer(kubemq_url):
+    with Celery(broker=kubemq_url, set_as_current=False) as app:
+        jobs = {}
+        pool = types.SimpleNamespace(
+            num_processes=1,
+            is_green=False,
+            flush=jobs.clear,
+            _pool=types.SimpleNamespace(_cache=jobs),
+        )
+        controller = types.SimpleNamespace(semaphore=None, state=None, use_eventloop=False)
+        options = {"hostname": "w@test", "timer": Timer(), "pool": pool, "controller": controller}
+        consumer = Consumer(print, app=app, worker_options={"without_gossip": True}, **options)
+        with app.connection_for_read() as consumer.connection:
+            consumer.connection.connect()
+            yield consumer
 
 
-def test_every_patch_is_covered():
-    ours = inspect.getmembers(patches, callable)
-    assert {
-        name for name, each in ours if each.__module__ == patches.__name__ and name[0] != "_"
-    } == RELIES_ON.keys()
+def test_work_from_another_thread_wakes_the_consumer(consumer):
+    patches.wake_on_call_soon(consumer)
+    done = []
+    threading.Thread(target=consumer.call_soon, args=[done.append, "ack"]).start()
+    consumer.connection.drain_events(timeout=30)  # It would time out.
+    consumer.perform_pending_operations()
+    assert done == ["ack"]
 
 
-@pytest.mark.parametrize("patch", RELIES_ON)
-def test_celery_is_still_as_the_patch_expects(patch):
-    assert [text for part, text in RELIES_ON[patch] if text not in inspect.getsource(part)] == []
+def test_pending_acks_are_sent_before_a_shutdown(consumer):
+    done = []
+    consumer.shutdown = lambda: done.append("shutdown")
+    patches.ack_before_shutdown(consumer)
+    consumer.call_soon(done.append, "ack")
+    consumer.shutdown()
+    assert done == ["ack", "shutdown"]
+
+
+def test_a_job_that_was_written_to_a_child_outlives_the_pool_s_flush(consumer):
+    patches.keep_started_jobs_at_shutdown(consumer)
+    jobs = consumer.pool._pool._cache
+    jobs.update(written=types.SimpleNamespace(_write_to="child"), unwritten=object())
+    consumer.blueprint.on_close()
+    assert list(jobs) == ["written"]
+
+
+@pytest.mark.parametrize("step", [Mingle, Gossip])
+def test_celery_finds_mingle_and_gossip_to_be_supported(consumer, step):
+    patches.allow_mingle_and_gossip()
+    assert step.compatible_transport(step, consumer.app)

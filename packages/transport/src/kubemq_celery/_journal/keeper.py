@@ -7,7 +7,7 @@ public methods. `_lock` guards the account, and no I/O happens under it.
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 
 from kubemq_celery_common.messages import Message
@@ -148,7 +148,7 @@ class Keeper:
         while count > 0 and not self._duty.stopping:
             self._reader.expect(count)
             page, spent, gone = self._reader.peek(count), [], []
-            verdicts: set[str] = set()
+            verdicts: Set[str] = set()
             for message in page:
                 keys = [
                     journal.identity(e) for e in entries_in([message]) if not journal.is_note(e)
