@@ -201,12 +201,13 @@ def test_doctor_reports_a_skewed_clock(deployment):
     assert "s behind the server's" in deployment.script(SKEWED.format(-90) + examine)
 
 
-def test_a_worker_with_a_slow_clock_does_not_send_a_due_task_round_again(deployment, client):
-    deployment.send("work", "due", countdown=1)
-    take = "q = app.connection().SimpleQueue(app.conf.task_default_queue); m = q.get(timeout=30)"
-    take += "; m.ack(); assert m.delivery_info['redelivered'] is False"
+@pytest.mark.kubemq(profile="community")
+def test_a_worker_with_a_slow_clock_does_not_send_a_due_task_round_again(deployment, own_broker):
+    deployment.send("work", "due", countdown=1, headers={"padding": "x" * 10**5})
+    take = "q = app.connection().SimpleQueue(app.conf.task_default_queue); q.get(timeout=30).ack()"
     deployment.script(SKEWED.format(-90) + take)
-    assert deployment.counts()[1:4] == (0, 0, 0)
+    # Once on its queue, and once in the journal.
+    assert sum(each.Bytes for each in own_broker._queues()) // 10**5 == 2
 
 
 def test_purge_removes_and_counts_large_tasks_behind_small_ones(deployment):
