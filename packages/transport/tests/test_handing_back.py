@@ -5,6 +5,7 @@ import threading
 import pytest
 from kombu import Queue
 
+from kubemq_celery._maintenance import standby
 from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
@@ -98,14 +99,15 @@ def test_queues_whose_names_the_server_trims_alike_have_their_own_sizes(connect,
     assert drain(connect(), queues[1], 5) == list(range(5))
 
 
-def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(
-    connect, name, kubemq_broker
-):
+def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(connect, name, request):
     def ours():
         return {each for each in threading.enumerate() if each.name.startswith("kubemq-")}
 
     publish(connect(), Queue(name), 1)
-    kubemq_broker.wait_for(lambda: any("bulletin" in e[1] for e in kubemq_broker.metric_series()))
+    # Standbys, those of earlier tests too, start threads at times of their own.
+    for each in standby._standbys.copy().values():
+        each.stop()
+    request.addfinalizer(standby._standbys.clear)
     started = []
     for count in (1, 6):
         connection = connect()
