@@ -9,7 +9,10 @@ from collections import Counter
 import pytest
 from kombu import Connection, Queue
 
+from kubemq_celery._maintenance import standby
 from kubemq_celery_common import ConnectionFailed
+from kubemq_celery_common.events import store_client_id
+from kubemq_celery_common.settings import Settings
 from tests.support.deployment import after, sized
 from tests.support.proxy import Proxy
 
@@ -75,16 +78,21 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     print(f"{len(channels)} channels, then {len(channels_after)};", end=" ")
     print(f"{len(series)} series, then {len(series_after)}")
     assert channels_after == channels
-    # These two are first used when a process has lasted a second, which may be at any round.
-    assert [each for each in series_after - series if each[1] != "kombu.bulletin"] == []
+    # Any round may be the first in which a process lasts a second and hears bulletins, or in which
+    # it reconnects before the server has freed its ID and takes the next of the pool.
+    pool = {store_client_id(Settings.read(deployment.url, {}), number) for number in range(3)}
+    new = [each for each in series_after - series if each.channel != "kombu.bulletin"]
+    assert [each for each in new if each.client_id not in pool] == []
 
 
-def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(deployment, own_broker):
+def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(
+    deployment, own_broker, request
+):
     deployment.configure(result_backend="rpc://")
     deployment.worker(pool="solo")
     answers, release = [], threading.Event()
 
-    def request(number, done):
+    def ask(number, done):
         answers.append(deployment.send("add", number, 0).get(timeout=30))
         done.set()
         release.wait()  # While it lives, no other thread has its ID, and so its reply queue.
@@ -93,10 +101,13 @@ def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(deploymen
         return sum(each.name.startswith("kubemq-") for each in threading.enumerate())
 
     for number in range(20):
-        threading.Thread(target=request, args=[number, done := threading.Event()]).start()
+        threading.Thread(target=ask, args=[number, done := threading.Event()]).start()
         assert done.wait(60)
         if number == 2:
-            deployment.wait_for(after(1))  # The standby has subscribed by then.
+            # Standbys, those of earlier tests too, start threads at times of their own.
+            for each in standby._standbys.copy().values():
+                each.stop()
+            request.addfinalizer(standby._standbys.clear)
             threads, channels = ours(), own_broker.stored_channels()
     more_threads = ours() - threads
     release.set()

@@ -4,6 +4,7 @@ import atexit
 import gc
 import os
 import runpy
+import signal
 import sys
 
 if "flower" not in sys.argv:
@@ -12,4 +13,6 @@ if "PYTEST_CURRENT_TEST" in os.environ:
     # Collecting garbage is a fifth of a short process's work. Benchmarks pay it, as users do.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+    # A shell that runs the tests in the background has them ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 runpy.run_module("celery", run_name="__main__", alter_sys=True)
