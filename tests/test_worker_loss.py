@@ -68,7 +68,7 @@ def test_a_worker_killed_at_full_speed_repeats_no_more_than_it_had_in_hand(deplo
     # Its last few were running, or their acks were on the way.
     others = repeated - set(by_victim[-100:])
     # It may also have copied one page to its journal, and not yet taken that off the queue.
-    assert max(others, default=0) - min(others, default=0) < 100
+    assert max(others, default=0) - min(others, default=0) < 64
 
 
 def test_a_suspended_worker_keeps_its_task(deployment, gate):
