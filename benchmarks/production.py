@@ -113,7 +113,7 @@ def errors(deployment, server, tasks=1502):
     deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == tasks, 120)
     worker.stop()
     took = timed(deployment, "dead-letters", "list", "--limit", "0")
-    shown = deployment.processes[-1].log.count("NotRegistered")
+    shown = deployment.processes[-1].log.count("never registered")
     print(f"{shown:,} dead letters are listed with their errors in {took:.1f} s")
     took = timed(deployment, "dead-letters", "requeue")
     print(f"They are requeued, and their failures forgotten, in {took:.1f} s")
