@@ -190,7 +190,8 @@ def test_a_task_that_failed_for_good_is_kept_and_replayed(deployment, tmp_path, 
         task_acks_late=late,
         **config,
     )
-    deployment.worker(pool=pool)
+    # Celery sends a retry before it stores RETRY, which could overwrite the next attempt's FAILURE.
+    deployment.worker(pool=pool, concurrency=1)
     tasks, path = deployment.app.tasks, tmp_path / "number"
     last = chain(tasks["flaky"].s(str(path)), tasks["add"].s(1))()
     deployment.wait_for(lambda: last.parent.state == "FAILURE")
