@@ -1,13 +1,13 @@
 """Tasks from a producer to real workers and back."""
 
 import pytest
-from kombu import Queue
+from kombu import Connection, Queue
 
 from kubemq_celery.utils import sanitize_queue_name
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
 from kubemq_celery_common.timings import timings
-from tests.support.proxy import Proxy
+from tests.support.proxy import Proxy, delaying
 
 
 @pytest.mark.parametrize("pool", ["prefork", "threads", "solo", "gevent"])
@@ -181,3 +181,17 @@ def test_a_prefetch_multiplier_of_one_is_never_exceeded(deployment, tmp_path):
     deployment.worker()
     deployment.wait_for_count(202, "start")
     assert deployment.counts().held == 2
+
+
+def test_a_far_consumer_gets_a_message_from_under_many_empty_priority_levels(deployment):
+    queue = Queue(deployment.name("far"), max_priority=9)
+    with Connection(deployment.url) as near:
+        for priority in range(10):
+            near.Producer().publish(
+                priority, routing_key=queue.name, declare=[queue], priority=priority
+            )
+        for _ in range(9):
+            queue(near).get().ack()
+    slowly = delaying(deployment.url.split("://")[1], 0.02)
+    with slowly as address, Connection(f"kubemq://{address}") as far:
+        assert queue(far).get(no_ack=True).payload == 0

@@ -93,6 +93,10 @@ class Dispatcher:
         self._mail.append(job)
         self._duty.wake()
 
+    def _read_mail(self) -> None:
+        while self._mail:
+            self._mail.popleft()()
+
     def _take_in(self, sender: str, want: Want, heard: float) -> None:
         taker = self._takers.hear(sender, want, heard)
         if taker.room:
@@ -114,8 +118,7 @@ class Dispatcher:
         if self._claims_are_due:
             self._claims_are_due = False
             self._tend_claims()
-        while self._mail:
-            self._mail.popleft()()
+        self._read_mail()
         if self._active:
             del self._active[channel := next(iter(self._active))]
             self._serve_or_report(duty, channel)
@@ -202,6 +205,7 @@ class Dispatcher:
             )
             source.oldest = env.waiting_since(page[0]) if page else 0.0
             if page and room:
+                self._read_mail()  # Looking through many levels can take as long as credit lasts.
                 self._give_out(channel, reader, page, takers, wake)
             if page:
                 return
