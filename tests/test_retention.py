@@ -1,5 +1,7 @@
 """Nothing ages out while there is upkeep, and what does without it is reported."""
 
+import contextlib
+
 import pytest
 from kombu import Queue
 
@@ -24,11 +26,17 @@ def brief(setting, seconds):
 def keys_on(deployment, queue):
     """Take all that a queue has, highest priority first."""
     with deployment.app.connection_for_read() as connection:
-        messages = iter(lambda: Queue(queue)(connection).get(no_ack=True), None)
+        # One `get` for each could take longer than the retention.
+        messages = []
+        consumer = connection.Consumer([Queue(queue)], on_message=messages.append, no_ack=True)
+        with consumer, contextlib.suppress(TimeoutError):
+            while True:
+                connection.drain_events(timeout=0.2)
+        messages += iter(lambda: Queue(queue)(connection).get(no_ack=True), None)
         return [message.decode()[0][0] for message in messages]
 
 
-@brief("retention_seconds", 9)
+@brief("retention_seconds", 18)
 @pytest.mark.parametrize("keeper", ["workers", "upkeep", "a producer"])
 def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, seconds):
     unserved, bare, dead = map(deployment.name, ("unserved", "bare", "dead"))
