@@ -98,14 +98,22 @@ def is_moving(broker):
     return any(name.endswith(".last") for name in broker.channels())
 
 
-def test_a_worker_frozen_while_it_moves_delays_holds_up_and_repeats_none(deployment, own_broker):
-    """It is frozen for good at the worst moment: after it has copied a page, before its take."""
+@pytest.mark.parametrize("successor_is_late", [False, True])
+def test_a_worker_frozen_while_it_moves_delays_holds_up_and_repeats_none(
+    deployment, own_broker, successor_is_late
+):
+    """It is frozen for good at the worst moment: after it has copied a page, before its take.
+
+    A successor that is late sends that page straight to the queue, and its copy by another rung.
+    """
     with Interposer(own_broker.address) as proxy:
         frozen = deployment.worker("-Q", deployment.name("other"), broker_url=proxy.url)
-        crowd(deployment, 300, 7)
         proxy.arm(("Take delay", 1), FREEZE)
+        due = time.time() + 7
+        crowd(deployment, 300, 7)
         assert proxy.struck.wait(60)
         frozen.signal(signal.SIGSTOP)
+        deployment.wait_for(lambda: time.time() > due or not successor_is_late)
         worker = deployment.worker()
         deployment.send("work", "later", countdown=5)
         deployment.wait_for(lambda: len(set(deployment.ran())) == 301)

@@ -11,7 +11,7 @@ import zlib
 
 from .messages import Message
 
-__all__ = ["COPY_TAG", "key_of", "moved"]
+__all__ = ["COPY_TAG", "key_of", "moved", "tag_after"]
 
 COPY_TAG = "kombu-copy"
 
@@ -23,7 +23,12 @@ def key_of(message: Message) -> str:
     return f"{message.id[-24:]}.{message.sequence}.{zlib.crc32(message.body):x}"
 
 
+def tag_after(key: str) -> str:
+    """Return the tag for the copy of the message that has this key."""
+    return f"/{hashlib.blake2b(key.encode(), digest_size=10).hexdigest()}"
+
+
 def moved(message: Message, channel: str) -> Message:
     """Return the copy with which to move a stored message to the tail of a channel."""
-    key = hashlib.blake2b(key_of(message).encode(), digest_size=10).hexdigest()
-    return Message(channel, message.body, {**message.tags, COPY_TAG: f"/{key}"}, message.metadata)
+    tags = {**message.tags, COPY_TAG: tag_after(key_of(message))}
+    return Message(channel, message.body, tags, message.metadata)

@@ -7,7 +7,7 @@ from typing import Any
 from celery import states
 from celery.app.task import Context
 
-from kubemq_celery_common.copies import COPY_TAG, moved
+from kubemq_celery_common.copies import COPY_TAG, tag_after
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
@@ -90,7 +90,7 @@ class Actions:
         except (ArithmeticError, TypeError, ValueError):  # Its priority or expiry is no number.
             message = self._server.placed(queue, Message("", body, {env.QUEUE: queue}))
         # If this command is killed and run again, the queue's reader knows the double by this.
-        message.tags[COPY_TAG] = moved(task.message, "").tags[COPY_TAG]
+        message.tags[COPY_TAG] = tag_after(env.first_key(task.message))
         return message
 
     def _forget_failures(self, tasks: list[Task]) -> None:

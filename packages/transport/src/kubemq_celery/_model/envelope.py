@@ -11,7 +11,7 @@ from kombu import compression, serialization
 from kombu.utils import json
 from kombu.utils.encoding import str_to_bytes
 
-from kubemq_celery_common.copies import COPY_TAG
+from kubemq_celery_common.copies import COPY_TAG, key_of
 from kubemq_celery_common.messages import Message
 
 from .channels import TOP_LEVEL, queue_channel
@@ -33,6 +33,8 @@ DEAD_FROM = "kombu-dead-from"
 DEAD_REASON = "kombu-dead-reason"
 DEAD_AT = "kombu-dead-at"
 
+#: On a ladder: the key that the message had on its first rung.
+FIRST_KEY = "kombu-first-key"
 #: On a journal's copy: the name by which its notes know it.
 ENTRY = "kombu-entry"
 #: The key of the reply queue or mailbox that a message on a shared channel is for.
@@ -44,6 +46,7 @@ LAST_ERROR = "kombu-last-error"
 
 #: A large message is sent with a spare tag, so that its copies fit any limit that it fits.
 _SPARE, _LARGE = "kombu-spare", 32 * 2**10
+_OF_ONE_COPY = frozenset({COPY_TAG, FIRST_KEY, ENTRY, _SPARE})
 
 _ENCODER = json.JSONEncoder()
 
@@ -178,6 +181,10 @@ def ready_channel(queue: str, message: Message) -> str:
     return queue_channel(queue, min(max(int(number(message, LEVEL)), 0), TOP_LEVEL))
 
 
+def first_key(message: Message) -> str:
+    return message.tags.get(FIRST_KEY) or key_of(message)
+
+
 def with_room(message: Message) -> Message:
     if len(message.body) > _LARGE:
         message.tags[_SPARE] = " " * 1024
@@ -186,7 +193,7 @@ def with_room(message: Message) -> Message:
 
 def copy(message: Message) -> Message:
     """Return a message to send again, as a new one that has waited for as long."""
-    tags = {k: value for k, value in message.tags.items() if k not in (COPY_TAG, ENTRY, _SPARE)}
+    tags = {key: value for key, value in message.tags.items() if key not in _OF_ONE_COPY}
     if message.timestamp and SENT not in tags:
         tags[SENT] = f"{message.timestamp:.3f}"
     return Message(message.channel, message.body, tags, message.metadata)

@@ -4,7 +4,7 @@ import bisect
 import time
 
 from kubemq_celery_common.client import Client
-from kubemq_celery_common.copies import moved
+from kubemq_celery_common.copies import COPY_TAG, moved, tag_after
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
@@ -48,7 +48,7 @@ class Ladders:
         rungs = [shape.rung_for(env.number(each, env.DUE) - now) for each in messages]
         channels = {rung: self._use(queue, rung) for rung in set(rungs) if rung is not None}
         return [
-            moved(each, env.ready_channel(queue, each) if rung is None else channels[rung])
+            _arrived(each, queue) if rung is None else _stepped(each, channels[rung])
             for each, rung in zip(messages, rungs, strict=True)
         ]
 
@@ -56,6 +56,20 @@ class Ladders:
         """The scheduler looks only at the rungs that are on record, as a look makes a channel."""
         self._registry.put(Record("uses", queue, (channel := delay_channel(queue, rung),)))
         return channel
+
+
+def _stepped(message: Message, rung: str) -> Message:
+    copy = moved(message, rung)
+    copy.tags[env.FIRST_KEY] = env.first_key(message)
+    return copy
+
+
+def _arrived(message: Message, queue: str) -> Message:
+    """Two movers can send a message down by different rungs, and it must still have one key."""
+    copy = moved(message, env.ready_channel(queue, message))
+    copy.tags.pop(env.FIRST_KEY, None)
+    copy.tags[COPY_TAG] = tag_after(env.first_key(message))
+    return copy
 
 
 def _claim_native(seconds: float) -> bool:
