@@ -81,7 +81,7 @@ def test_an_id_that_is_not_found_exits_with_1_and_the_rest_are_done(deployment, 
 
 
 @pytest.mark.parametrize(
-    ("shelf", "verb"), zip(SHELVES, ["delete", "cancel", "purge"], strict=True)
+    ("shelf", "verb"), [*zip(SHELVES, ["delete", "cancel", "purge"], strict=True)]
 )
 def test_what_destroys_shows_what_it_would_touch_and_asks(deployment, shelf, verb):
     ids = shelve(deployment, shelf, ["odd\x1b[2J", "kept", "odd\x1b[2J"])

@@ -13,16 +13,6 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
 
 
-@pytest.fixture
-def client(kubemq_url):
-    return Client(Settings.read(kubemq_url, {}))
-
-
-@pytest.fixture
-def channel(kubemq_prefix):
-    return f"{kubemq_prefix}channel"
-
-
 def test_threads_share_a_client(client, channel):
     bodies = [str(n).encode() for n in range(200)]
     with ThreadPoolExecutor(16) as threads:

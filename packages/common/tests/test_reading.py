@@ -10,16 +10,6 @@ from kubemq_celery_common.reading import Peeker, is_pad
 from kubemq_celery_common.settings import Settings
 
 
-@pytest.fixture
-def client(kubemq_url):
-    return Client(Settings.read(kubemq_url, {}))
-
-
-@pytest.fixture
-def channel(kubemq_prefix):
-    return f"{kubemq_prefix}channel"
-
-
 def test_a_peek_for_more_than_there_is_is_filled_with_pads(client, channel):
     client.send(Message(channel, b"only"))
     peeker = Peeker(client, channel)

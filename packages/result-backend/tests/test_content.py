@@ -8,6 +8,7 @@ import pytest
 from celery import states
 from celery.app.task import Context
 from celery.backends.base import Backend
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu import compression
 from kombu.exceptions import ContentDisallowed, EncodeError
 
@@ -26,6 +27,15 @@ def test_each_serializer_carries_values_and_exceptions(make_app, serializer):
     with pytest.raises(KeyError, match="missing"):
         reader.AsyncResult("bad").get(timeout=10)
     assert reader.AsyncResult("bad").traceback == "Traceback: line 1"
+
+
+def test_a_soft_time_limit_that_strikes_while_a_state_is_encoded_stays_one(make_app):
+    class Slow:
+        def __json__(self):
+            raise SoftTimeLimitExceeded
+
+    with pytest.raises(SoftTimeLimitExceeded):
+        make_app().backend.store_result("slow", Slow(), "PROGRESS")
 
 
 @pytest.mark.skipif(not hasattr(Backend, "prepare_compression"), reason="new in Celery 5.7")

@@ -81,7 +81,7 @@ def test_results_that_a_dead_reader_hides_come_back_by_themselves(
     assert eventually_stored(written) == written
 
 
-@pytest.mark.parametrize("role", ["index", "turns", "page", "directory"])
+@pytest.mark.parametrize("role", ["index", "turns", "binder", "directory"])
 def test_a_dead_reader_on_any_other_channel_hides_nothing_for_long(
     make_app, writer, ids, channels, crash, role, store, eventually_stored
 ):

@@ -69,7 +69,7 @@ def damage(chance, message):
     elif part == "metadata":
         copy.metadata = chance.choice(TEXTS)
     else:
-        name = chance.choice([*sorted(copy.tags), "lifetime", "page", "stamp"])
+        name = chance.choice([*sorted(copy.tags), "lifetime", "binder", "stamp"])
         copy.tags[name] = chance.choice(TEXTS)
     if not (copy.body or copy.metadata):
         copy.body = b"?"  # The server refuses a message with neither.
@@ -114,7 +114,7 @@ def test_damaged_results_in_an_inbox_before_and_after_packing(
 
 
 @pytest.mark.usefixtures("eager_packing")
-def test_noise_on_the_index_the_pages_and_the_directory(
+def test_noise_on_the_index_the_binders_and_the_directory(
     make_app, writer, client, channels, chance, ids, store, stored
 ):
     written = store(writer, ids(16))

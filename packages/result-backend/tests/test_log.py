@@ -1,4 +1,4 @@
-"""The shared log: packing, pages, and what it does about missing or foreign messages."""
+"""The shared log: packing, binders, and what it does about missing or foreign messages."""
 
 import itertools
 import random
@@ -9,7 +9,7 @@ from celery import states
 from kubemq.grpc import kubemq_pb2 as pb
 
 from kubemq_celery_backend._format.packs import SHARDS, place_of
-from kubemq_celery_backend._store import pages, turn
+from kubemq_celery_backend._store import binders, turn
 from kubemq_celery_backend._store.channel import Channel
 from kubemq_celery_common import KubeMQError
 from kubemq_celery_common.messages import Message
@@ -28,7 +28,7 @@ def inbox(shard_channel):
 
 @pytest.fixture
 def short_turns(monkeypatch):
-    monkeypatch.setattr(turn, "TICKET_SECONDS", 1)
+    monkeypatch.setattr(turn, "BID_SECONDS", 1)
 
 
 def test_the_stored_format_is_fixed(make_app, writer, client, ids, inbox, kubemq_prefix):
@@ -49,13 +49,13 @@ def test_results_outlast_packing_on_a_few_channels(app, writer, channels, store,
 
 
 @pytest.mark.kubemq(only="fake")
-def test_packing_leaves_one_page_a_short_index_and_nothing_else(
+def test_packing_leaves_one_binder_a_short_index_and_nothing_else(
     app, writer, ids, store, stored, kubemq_broker
 ):
     written = store(writer, ids(8 * 30))
     assert stored(app, written) == written
     left = [each for each in kubemq_broker.waiting() if each.metadata != "kombu-filler/1"]
-    assert sum("_page_" in each.channel for each in left) == 30
+    assert sum("_binder_" in each.channel for each in left) == 30
     assert 0 < sum("_index_" in each.channel for each in left) == len(left) - 30 <= 12
     assert len({each.channel for each in left}) == 2
 
@@ -106,15 +106,15 @@ def test_a_new_process_downloads_little_more_than_it_wants(
 
 
 @pytest.mark.kubemq(max_message_bytes=2**21)
-def test_pages_grow_but_never_past_what_the_server_can_send(
+def test_binders_grow_but_never_past_what_the_server_can_send(
     app, make_app, ids, stored, channels, monkeypatch
 ):
-    monkeypatch.setattr(pages, "_PAGES_OF_A_SIZE", 1)
+    monkeypatch.setattr(binders, "_BINDERS_OF_A_SIZE", 1)
     values = {task_id: task_id * (300_000 // len(task_id)) for task_id in ids(24)}
     for task_id, value in values.items():
         make_app().backend.mark_as_done(task_id, value)
     assert stored(app, list(values)) == list(values.values())
-    assert sum("_page_" in name for name in channels()) == 5
+    assert sum("_binder_" in name for name in channels()) == 5
 
 
 def test_a_reader_finds_each_write_while_others_pack(make_app, ids, together, store):
@@ -202,13 +202,13 @@ def test_entries_that_the_server_has_dropped_spoil_no_others(
     assert stored(make_app(), written) == written[:8] + written[10:]
 
 
-def test_a_page_that_the_server_has_dropped_is_reported_once(
+def test_a_binder_that_the_server_has_dropped_is_reported_once(
     app, writer, ids, client, channels, store, stored, caplog, monkeypatch
 ):
-    monkeypatch.setattr(pages, "PATIENCE", 0.1)
-    monkeypatch.setattr(pages, "SEARCH_WAIT", 1)
+    monkeypatch.setattr(binders, "PATIENCE", 0.1)
+    monkeypatch.setattr(binders, "SEARCH_WAIT", 1)
     written = store(writer, ids(9))
-    client.take(*(name for name in channels() if "_page_" in name))
+    client.take(*(name for name in channels() if "_binder_" in name))
     assert [stored(app, written) for _ in range(2)] == [written[8:]] * 2
     assert caplog.text.count("has dropped results") == 1
 

@@ -1,17 +1,18 @@
 """The one way in which the transport and the backend run a thread."""
 
 import _thread
+import contextlib
 import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from .errors import KubeMQError
 from .timings import timings
 
-__all__ = ["Background", "keep_trying", "when_dropped"]
+__all__ = ["Background", "keep_trying", "renewing", "when_dropped"]
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,27 @@ def keep_trying(send: Callable[[], object]) -> None:
                 time.sleep(timings.pause)
 
     Background("retry", persist, lambda error: logger.error("A message is lost: %r", error)).start()
+
+
+@contextlib.contextmanager
+def renewing(what: str, renew: Callable[[], object], first: float, period: float) -> Iterator[None]:
+    """Call `renew` on a thread, after `first` seconds and then each `period`, during the block."""
+
+    def keep_up() -> None:
+        thread.wait(first)
+        while not thread.stopping:
+            try:
+                renew()
+            except KubeMQError as error:
+                logger.warning("Could not renew a %s, and will try again: %s", what, error)
+            thread.wait(period)
+
+    thread = Background("renewal", keep_up, lambda e: logger.error("A %s lapses: %r", what, e))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.interrupt()
 
 
 def when_dropped(owner: object, clean_up: Callable[[], object]) -> Callable[[], object]:

@@ -1,19 +1,18 @@
 """Celery's result backend interface, on top of values, waits and chords."""
 
-import contextlib
 import logging
 import math
 import os
 import time
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from celery import maybe_signature, states
+from celery import states
 from celery.backends.base import KeyValueStoreBackend
-from celery.exceptions import ChordError
-from celery.result import GroupResult, ResultSet, allow_join_result, result_from_tuple
-from kombu.exceptions import DecodeError, EncodeError
+from celery.exceptions import SoftTimeLimitExceeded
+from celery.result import GroupResult, ResultSet
+from kombu.exceptions import EncodeError
 from kombu.utils.encoding import bytes_to_str, ensure_bytes
 from kombu.utils.functional import retry_over_time
 
@@ -26,15 +25,17 @@ from kubemq_celery_common import (
 )
 from kubemq_celery_common.errors import TooLarge, warn_once
 
-from ._chords import Chords, Header
+from . import _chord_body
+from ._chords import Chords
 from ._format.entries import Entry, Kind, new_id
+from ._format.states import decode_group, decode_state
 from ._format.tally import line
 from ._settings import BackendSettings
 from ._store.log import Recovering
 from ._values import Values
 from ._wait.blocking import Wait
 from ._wait.callbacks import Callbacks
-from ._wait.freshness import Reader
+from ._wait.freshness import SingleReads
 from ._wait.watchlist import Meta, Watchlist
 
 logger = logging.getLogger(__package__)
@@ -54,7 +55,7 @@ class _Process(NamedTuple):
     """The parts that have locks or threads, which a forked child must not inherit."""
 
     values: Values
-    reader: Reader
+    reads: SingleReads
     chords: Chords
 
 
@@ -102,7 +103,7 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         if not (process := self._processes.get(os.getpid())):
             values = Values(self._settings)
             chords = Chords(values.log, self._persist, self._chord_lifetime or math.inf)
-            process = _Process(values, Reader(values), chords)
+            process = _Process(values, SingleReads(values), chords)
             process = self._processes.setdefault(os.getpid(), process)
         return process
 
@@ -155,7 +156,7 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         entry = Entry(key, Kind.FINAL if state == states.SUCCESS else Kind.VALUE, body, lifetime)
         redelivered = (getattr(request, "delivery_info", None) or {}).get("redelivered")
         doubtful = state in states.READY_STATES and bool(redelivered or state != states.SUCCESS)
-        values, reader, _ = self._process
+        values, reads, _ = self._process
         try:
             # It is the body of a chord that is waited for, not its members.
             self._persist(lambda: values.write(entry, urgent=not in_chord, doubtful=doubtful))
@@ -164,18 +165,18 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         # One revoke command would otherwise spend the whole budget on tasks that never ran.
         unseen = state == states.REVOKED and request is None
         values.copy(entry, outcome=state in states.READY_STATES and not unseen)
-        reader.note_write(key, task_id)
+        reads.note_write(key, task_id)
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
         body = self._read(self._settings.task_key(task_id), task_id)
-        return self._decode_state(body) if body else {"status": states.PENDING, "result": None}
+        return decode_state(self, body) if body else {"status": states.PENDING, "result": None}
 
     def task_result_exists(self, task_id: str) -> bool:
         return bool(self._read(self._settings.task_key(task_id)))
 
     def _restore_group(self, group_id: str) -> Meta | None:
         body = self._read(self._settings.group_key(group_id))
-        return {"result": self._decode_group(body)} if body else None
+        return {"result": decode_group(self, body)} if body else None
 
     def _check_round_trip(self) -> None:
         """Write, read and erase a value, for ``celery kubemq doctor``. It raises if that fails."""
@@ -205,11 +206,11 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         body = self._within_limit(ensure_bytes(value), f"The value of {bytes_to_str(key)}")
         entry = Entry(bytes_to_str(key), Kind.VALUE, body, self._lifetime)
         self._persist(lambda: self._process.values.write(entry))
-        self._process.reader.note_write(entry.key, None)
+        self._process.reads.note_write(entry.key, None)
 
     def delete(self, key: str | bytes) -> None:
         self._persist(lambda: self._process.values.erase(bytes_to_str(key)))
-        self._process.reader.note_write(bytes_to_str(key), None)
+        self._process.reads.note_write(bytes_to_str(key), None)
 
     # Waiting
 
@@ -221,7 +222,7 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         self._process.values.listener.expect(self._settings.task_key(task_id))
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
-        self._process.reader.add_member(self._settings.task_key(result.id), result)
+        self._process.reads.add_member(self._settings.task_key(result.id), result)
         self._callbacks.add(result, weak)
         return result
 
@@ -277,7 +278,8 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
             raise watchlist.timeout_error()
 
     def _watchlist(self, keys: Iterable[str], **options: Any) -> Watchlist:
-        return Watchlist(keys, self._decode_state, recheck=self._settings.peek_timeout, **options)
+        decode = partial(decode_state, self)
+        return Watchlist(keys, decode, recheck=self._settings.peek_timeout, **options)
 
     # Chords
 
@@ -305,8 +307,8 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         def report(payload: bytes) -> None:
             self._process.chords.report(
                 line(key, "part", payload, task=str(request.id), position=request.group_index),
-                fire=partial(self._fire_chord, request),
-                fail=partial(self._fail_chord, request),
+                fire=partial(_chord_body.send, self, request),
+                fail=partial(_chord_body.fail, self, request),
             )
 
         try:
@@ -319,42 +321,10 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
     def _record(self, group_id: str, what: str, body: bytes = b"", **fields: object) -> None:
         self._process.chords.record(self._settings.chord_key(group_id), what, body, **fields)
 
-    def _fire_chord(self, request: Any, header: Header) -> None:
-        stage = "Join"
-        try:
-            results = self._header_results(header)
-            stage = "Callback"
-            maybe_signature(request.chord, app=self.app).delay(results)
-        except ChordError as error:
-            self._fail_chord(request, error)
-        except Exception as error:  # noqa: BLE001 - the body's waiters must hear of any failure
-            self._fail_chord(request, _chord_error(f"{stage} error: {error!r}", error))
-
-    def _header_results(self, header: Header) -> list[Any]:
-        if header.structure:
-            group = self._decode_group(header.structure)
-            with allow_join_result():
-                return list(group.join_native(timeout=self.app.conf.result_chord_join_timeout))
-        results = []
-        for task_id, payload in header.parts:
-            state, result = self.decode(payload)
-            if state in states.PROPAGATE_STATES:
-                cause = self.exception_to_python(result)
-                raise _chord_error(f"Dependency {task_id} raised {cause!r}", cause)
-            results.append(result)
-        return results
-
-    def _fail_chord(self, request: Any, error: ChordError) -> None:
-        try:
-            raise error
-        except ChordError:  # Celery takes the traceback from the exception being handled.
-            logger.exception("Chord %r raised: %r", request.group, error)
-            self.chord_error_from_stack(maybe_signature(request.chord, app=self.app), error)
-
     # Storage
 
     def _read(self, key: str, task_id: object = None) -> bytes:
-        return self._patiently(lambda: self._process.reader.read(key, task_id)).body
+        return self._patiently(lambda: self._process.reads.read(key, task_id)).body
 
     def _patiently(self, read: Callable[[], T]) -> T:
         """Give a shard that is being salvaged as long as a call would get."""
@@ -367,23 +337,15 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
                     raise
                 time.sleep(_RECOVERY_PAUSE)
 
-    def _decode_state(self, body: bytes) -> Meta:
-        with _decoding("a task's state"):
-            meta: Meta = self.decode_result(body)
-            # A state may be None, or a number. It only has to be looked up in Celery's sets.
-            if not isinstance(meta["status"], Hashable) or "result" not in meta:
-                raise ValueError("it lacks a status or a result")
-            # Celery does this later, where a failure would strike whoever is waiting.
-            for child in meta.get("children") or ():
-                result_from_tuple(child, self.app)
-        return meta
-
-    def _decode_group(self, body: bytes) -> Any:
-        with _decoding("a group"):
-            return result_from_tuple(self.decode(body)["result"], self.app)
-
     def _encode_within_limit(self, value: object, what: str) -> bytes:
-        return self._within_limit(ensure_bytes(self.encode(value)), what)
+        try:
+            body = ensure_bytes(self.encode(value))
+        except EncodeError as error:
+            # Kombu blames the value for whatever is raised while it encodes.
+            if isinstance(error.__context__, SoftTimeLimitExceeded):
+                raise error.__context__ from None
+            raise
+        return self._within_limit(body, what)
 
     def _within_limit(self, body: bytes, what: str) -> bytes:
         if len(body) > (limit := self._settings.size_limit):
@@ -419,19 +381,3 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
                 "server_retention."
             )
         return lifetime
-
-
-@contextlib.contextmanager
-def _decoding(what: str) -> Iterator[None]:
-    """Report a value of the wrong shape as Kombu reports one in the wrong encoding."""
-    try:
-        yield
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise DecodeError(f"What is stored is not {what}: {error!r}") from error
-
-
-def _chord_error(message: str, cause: object) -> ChordError:
-    error = ChordError(message)
-    if isinstance(cause, Exception):
-        error.__cause__ = cause
-    return error

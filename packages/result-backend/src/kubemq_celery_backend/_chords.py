@@ -116,7 +116,8 @@ class Chords:
         entries = [entry for _, entry in tally.parts] + (
             [tally.structure] if tally.structure else []
         )
-        # A peek at a page shows its earlier bodies too, so in this order each page is read once.
+        # A peek at a binder shows its earlier bodies too, so in this order each binder is read
+        # once.
         entries.sort(key=lambda each: each.slot or ("", 0), reverse=True)
         bodies = self._persist(lambda: {each.id: self._log.body_of(each) for each in entries})
         if problem := self._problem(tally) or ("" if all(bodies.values()) else _GONE):

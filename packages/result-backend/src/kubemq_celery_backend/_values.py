@@ -106,7 +106,8 @@ class Values:
                 else:
                     finals = frozenset(each.id for each in entries if each.kind is Kind.FINAL)
                     yield key, Value(overruled=finals)
-        # A peek at a page shows its earlier bodies too, so in this order each page is read once.
+        # A peek at a binder shows its earlier bodies too, so in this order each binder is read
+        # once.
         for entry in sorted(current, key=lambda each: each.slot or ("", 0), reverse=True):
             yield entry.key, Value(entry.id, self.log.body_of(entry))
 

@@ -37,9 +37,9 @@ VALUE_KINDS = frozenset({Kind.VALUE, Kind.FINAL, Kind.ERASED})
 
 
 class Slot(NamedTuple):
-    """Where a body is: the page, the body's number on it from 1, and the ID of its message."""
+    """Where a body is: the binder, the body's number in it from 1, and the ID of its message."""
 
-    page: str
+    binder: str
     position: int
     id: str
 
@@ -76,8 +76,8 @@ class Entry:
             if not math.isfinite(lifetime + timestamp):
                 return None
             slot = None
-            if "page" in tags:
-                slot = Slot(tags["page"], int(tags["position"]), tags["body"])
+            if "binder" in tags:
+                slot = Slot(tags["binder"], int(tags["position"]), tags["body"])
             note, kind = tags.get("note", ""), Kind(tags["kind"])
             return cls(tags["key"], kind, message.body, lifetime, note, message.id, timestamp, slot)
         except Refused as error:
@@ -94,7 +94,7 @@ class Entry:
         if self.timestamp:
             tags["stamp"] = str(self.timestamp)
         if slot := self.slot:
-            tags.update(page=slot.page, position=str(slot.position), body=slot.id)
+            tags.update(binder=slot.binder, position=str(slot.position), body=slot.id)
         return Message(channel, self.body, tags, ENTRY.label, self.id)
 
     def expired(self, now: float) -> bool:

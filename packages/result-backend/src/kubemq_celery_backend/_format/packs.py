@@ -44,18 +44,18 @@ class Listing(NamedTuple):
     last: int
     #: When it was listed, by the server's clock.
     time: float
-    #: Its page has no name if there was nothing to store.
+    #: Its binder has no name if there was nothing to store.
     slot: Slot
-    #: The page's size with this body on it, and when the page was begun.
-    page_bytes: int
-    page_time: float
+    #: The binder's size with this body in it, and when the binder was begun.
+    binder_bytes: int
+    binder_time: float
     #: Four bytes for each key in the pack, which tell a reader whether to fetch it.
     fingerprints: bytes
 
 
 def index_message(channel: str, listings: Iterable[Listing]) -> Message:
     rows = (
-        ([e.first, e.last, e.time, *e.slot, e.page_bytes, e.page_time], e.fingerprints)
+        ([e.first, e.last, e.time, *e.slot, e.binder_bytes, e.binder_time], e.fingerprints)
         for e in listings
     )
     return Message(channel, join_rows(rows), metadata=INDEX.label)
@@ -70,18 +70,18 @@ def listings_in(message: Message) -> list[Listing]:
         logger.error("Ignoring a damaged message on %r: %s", message.channel, error)
         return []
     return [
-        Listing(first, last, time, Slot(page, position, name), size, begun, fingerprints)
-        for (first, last, time, page, position, name, size, begun), fingerprints in rows
+        Listing(first, last, time, Slot(binder, position, name), size, begun, fingerprints)
+        for (first, last, time, binder, position, name, size, begun), fingerprints in rows
     ]
 
 
 def condensed(listings: Sequence[Listing]) -> list[Listing]:
     """Leave out the listings that no reader needs, and keep the sequence numbers they cover."""
-    last_on_page = {each.slot.page: each for each in listings if each.slot.page}
+    last_in_binder = {each.slot.binder: each for each in listings if each.slot.binder}
     kept: list[Listing] = []
     previous = None  # The place in `kept` of the last listing that has sequence numbers.
     for each in listings:
-        needed = each.fingerprints or each is last_on_page.get(each.slot.page)
+        needed = each.fingerprints or each is last_in_binder.get(each.slot.binder)
         if needed or (each.last and previous is None):
             previous = len(kept) if each.last else previous
             kept.append(each)

@@ -11,7 +11,7 @@ import logging
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from celery import Task, current_app, signals, states
@@ -24,7 +24,7 @@ from kombu.utils.functional import maybe_list
 
 from kubemq_celery_common import ConfigurationError, ConnectionFailed, KubeMQError, values
 from kubemq_celery_common.dropped import UNIQUE_HEADER
-from kubemq_celery_common.threads import Background
+from kubemq_celery_common.threads import renewing
 from kubemq_celery_common.timings import timings
 
 from .._format import sendings
@@ -215,25 +215,14 @@ def _canonical(value: Any) -> Any:
     return list(map(_canonical, value)) if isinstance(value, list | tuple) else value
 
 
-@contextlib.contextmanager
-def _alive(app: Any, sending: _Sending) -> Iterator[None]:
+def _alive(app: Any, sending: _Sending) -> contextlib.AbstractContextManager[None]:
     """A task that was acked early is gone if its worker dies, and nobody would free its key."""
     store, lifetime = store_of(app), _SILENT_LEASES * timings.lock
 
-    def keep_up() -> None:
-        while not thread.stopping:
-            try:
-                store.write(sendings.sign_of_life(sending.key, sending.token, lifetime))
-            except KubeMQError as error:
-                logger.warning("Could not renew a unique key, and will try again: %s", error)
-            thread.wait(timings.lock)
+    def renew() -> None:
+        store.write(sendings.sign_of_life(sending.key, sending.token, lifetime))
 
-    thread = Background("unique", keep_up, lambda e: logger.error("A unique key lapses: %r", e))
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.interrupt()
+    return renewing("unique key", renew, 0, timings.lock)
 
 
 def _free(app: Any, sending: _Sending | None) -> None:

@@ -5,15 +5,11 @@ stands until its holder stops renewing it.
 """
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from kubemq_celery_common import KubeMQError
-from kubemq_celery_common.threads import Background
+from kubemq_celery_common.threads import renewing
 
 from .._format.entries import Entry, Kind, new_id
-
-logger = logging.getLogger(__package__)
 
 #: Seconds after which the claim of a process that gives no sign of life lapses.
 SECONDS = 15.0
@@ -29,22 +25,5 @@ class Claim:
     def make(self) -> None:
         self._append(Entry(self._key, Kind.CLAIM, lifetime=SECONDS, note=self.claimant))
 
-    @contextlib.contextmanager
-    def renewed(self) -> Iterator[None]:
-        """Keep the claim alive, on a thread that ends with the block."""
-
-        def keep_up() -> None:
-            thread.wait(SECONDS / 3)
-            while not thread.stopping:
-                try:
-                    self.make()
-                except KubeMQError as error:
-                    logger.warning("Could not renew a claim, and will try again: %s", error)
-                thread.wait(SECONDS / 3)
-
-        thread = Background("claim", keep_up, lambda e: logger.error("A claim lapses: %r", e))
-        thread.start()
-        try:
-            yield
-        finally:
-            thread.stop()
+    def renewed(self) -> contextlib.AbstractContextManager[None]:
+        return renewing("claim", self.make, SECONDS / 3, SECONDS / 3)

@@ -18,7 +18,7 @@ from kubemq_celery_common.reading import is_pad
 
 from .._format.packs import SHARDS
 from .._settings import BackendSettings
-from . import pages
+from . import binders
 from .channel import Channel, DeadReader
 
 _DIRECTORY = Format("celery-directory", 1)
@@ -100,7 +100,7 @@ class Directory:
             except DeadReader:
                 del self._mirrors[0]
         # Every mirror has a dead reader, which offers its messages again every two seconds.
-        count, wait = min(self._client.most_in_a_read(), 100), pages.SEARCH_WAIT
+        count, wait = min(self._client.most_in_a_read(), 100), binders.SEARCH_WAIT
         return [each for name in self._names for each in self._client.peek(name, count, wait)]
 
     def _write(self, standings: list[Standing]) -> None:

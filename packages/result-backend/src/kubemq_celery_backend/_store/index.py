@@ -1,4 +1,4 @@
-"""A shard's index, which lists its packs and keeps track of how full its latest page is."""
+"""A shard's index, which lists its packs and keeps track of how full its latest binder is."""
 
 import threading
 import time

@@ -23,10 +23,10 @@ from .._format.entries import Entry, holder, in_order
 from .._format.packs import SHARDS, ByKey, place_of
 from .._settings import BackendSettings
 from . import claims, directory
+from .binders import Binders
 from .cache import Cache
 from .channel import PAD_SECONDS, DeadReader
 from .directory import Directory, Standing
-from .pages import Pages
 from .salvage import salvage
 from .shard import Number, Shard
 
@@ -51,7 +51,7 @@ class Log:
     def __init__(self, client: Client, settings: BackendSettings) -> None:
         self.client, self._settings = client, settings
         self.directory = Directory(client, settings)
-        self._pages = Pages(client, settings)
+        self._binders = Binders(client, settings)
         self._unpacked: Cache[ByKey] = Cache(_CACHED_BYTES)
         self._shards: dict[tuple[int, Standing], Shard] = {}
         # It begins at random, so that processes that write little still do their share.
@@ -113,7 +113,7 @@ class Log:
 
     def body_of(self, entry: Entry) -> bytes:
         """Return an entry's body, which is empty if the server has dropped it."""
-        return self._pages.get(entry.slot) if entry.slot else entry.body
+        return self._binders.get(entry.slot) if entry.slot else entry.body
 
     def _append(self, entry: Entry, *, draw: bool) -> Number | None:
         number, drawn = place_of(entry.key).shard, None
@@ -149,7 +149,7 @@ class Log:
         return shard
 
     def _new(self, number: int, generation: int) -> Shard:
-        return Shard(self.client, self._settings, self._pages, self._unpacked, number, generation)
+        return Shard(self.client, self._settings, self._binders, self._unpacked, number, generation)
 
     def _is_current(self, shard: Shard) -> bool:
         """Tell whether a call that has just ended was on channels that are still in use."""

@@ -1,9 +1,9 @@
-"""One generation of a shard: its inbox, its index and the pages that the index points to.
+"""One generation of a shard: its inbox, its index and the binders that the index points to.
 
 A write is one send to the *inbox*. A peek shows only so many messages, so now and then a process
-packs the inbox: it lists a pack in the index, stores the pack on a page, and only then removes what
-it copied. Every sequence number of the inbox is therefore in the inbox or in a listing. A reader
-checks that, so it never mistakes a hidden entry for an absent one.
+packs the inbox: it lists a pack in the index, stores the pack in a binder, and only then removes
+what it copied. Every sequence number of the inbox is therefore in the inbox or in a listing. A
+reader checks that, so it never mistakes a hidden entry for an absent one.
 """
 
 import bisect
@@ -25,10 +25,10 @@ from kubemq_celery_common.signals import uninterrupted
 from .._format.entries import Slot
 from .._format.packs import ByKey, Listing, Span, beside, by_key, pack, place_of, unpack
 from .._settings import BackendSettings
+from .binders import Binders
 from .cache import Cache
 from .channel import Channel, DeadReader, View
 from .index import Index
-from .pages import Pages
 from .turn import turn
 
 T = TypeVar("T")
@@ -76,12 +76,12 @@ class Shard:
         self,
         client: Client,
         settings: BackendSettings,
-        pages: Pages,
+        binders: Binders,
         unpacked: Cache[ByKey],
         number: int,
         generation: int,
     ) -> None:
-        self._client, self._pages, self._unpacked = client, pages, unpacked
+        self._client, self._binders, self._unpacked = client, binders, unpacked
         self.number, self.generation = number, generation
         inbox, index, self._turns, self._counter = (
             settings.store_channel(role, number, generation)
@@ -111,7 +111,8 @@ class Shard:
         found = {key: list(snapshot.recent.get(key, ())) for key in keys}
         fingerprints = {key: place_of(key).fingerprint for key in keys}
         lowest = snapshot.head.sequence  # Later packs, or the inbox, have the numbers from here on.
-        # A peek at a page shows its earlier bodies too, so going backwards reads each page once.
+        # A peek at a binder shows its earlier bodies too, so going backwards reads each binder
+        # once.
         for listing in reversed(snapshot.listings):
             if listing.time < after:
                 break
@@ -137,14 +138,14 @@ class Shard:
             # Numbers that the server has dropped are listed too, so that readers need not wonder.
             first = messages[0].sequence
             first = max((each.last + 1 for each in listed[0] if 0 < each.last < first), default=1)
-            listing = self._pages.next_listing(listed[0], len(body))._replace(
+            listing = self._binders.next_listing(listed[0], len(body))._replace(
                 first=min(first, messages[0].sequence),
                 last=messages[-1].sequence,
                 fingerprints=fingerprints,
             )
             self.index.add([listing], listed, has_turn)
             if body:
-                self._pages.put(listing.slot, body)
+                self._binders.put(listing.slot, body)
             if has_turn():
                 with uninterrupted():
                     self.inbox.remove(messages)
@@ -159,18 +160,18 @@ class Shard:
                 self._packing.release()
 
     def put_large(self, body: bytes) -> Slot:
-        """Store a body on a page, and return where."""
-        self._pages.check_size(len(body))
+        """Store a body in a binder, and return where."""
+        self._binders.check_size(len(body))
         with turn(self._client, self._turns) as has_turn:
             listed = self._retrying(self.index.read)
-            listing = self._pages.next_listing(listed[0], len(body))
+            listing = self._binders.next_listing(listed[0], len(body))
             has_turn()  # This finds a dead reader, which would slow down every such write.
             self.index.add([listing], listed, has_turn)
-        self._pages.put(listing.slot, body)
+        self._binders.put(listing.slot, body)
         return listing.slot
 
     def adopt(self, listings: Sequence[Listing]) -> None:
-        """List packs of an earlier generation. They stay on their pages."""
+        """List packs of an earlier generation. They stay in their binders."""
         packs = [each._replace(first=0, last=0) for each in listings if each.fingerprints]
         if packs:
             with turn(self._client, self._turns) as has_turn:
@@ -248,8 +249,8 @@ class Shard:
 
     def _open(self, slot: Slot, *, expected: bool) -> ByKey:
         if (entries := self._unpacked.get(slot.id)) is None:
-            body = self._pages.get(slot, expected=expected)
-            entries = unpack(body, self._pages.channel_of(slot)) if body else {}
+            body = self._binders.get(slot, expected=expected)
+            entries = unpack(body, self._binders.channel_of(slot)) if body else {}
             weight = sum(len(e.body) + _OVERHEAD_BYTES for some in entries.values() for e in some)
             if entries:
                 self._unpacked.put(slot.id, entries, weight)

@@ -56,7 +56,7 @@ def note_news() -> None:
     _loop.owner, _News.time = None, time.monotonic()
 
 
-class Reader:
+class SingleReads:
     """One process's reads of single keys. Any thread may use it."""
 
     def __init__(self, values: Values) -> None:

@@ -1,7 +1,7 @@
-"""Pages are the channels that hold packs and large bodies. Nothing is ever removed from one.
+"""Binders are the channels that hold packs and large bodies. Nothing is ever removed from one.
 
-A reader downloads a page from its start up to the body that it wants, and the server keeps three
-files open for each page. So a shard's first pages are small, and later ones grow.
+A reader downloads a binder from its start up to the body that it wants, and the server keeps three
+files open for each binder. So a shard's first binders are small, and later ones grow.
 """
 
 import logging
@@ -24,23 +24,23 @@ from .cache import Cache
 logger = logging.getLogger(__package__)
 
 _BODY = Format("celery-body", 1)
-#: The size of a shard's first pages. It doubles after each `_PAGES_OF_A_SIZE`, up to the largest.
-#: Each size is a little under a power of two, which is what a server's limit tends to be.
-_SMALLEST_PAGE, _LARGEST_PAGE, _PAGES_OF_A_SIZE = 15 * 2**15, 15 * 2**20, 6
-#: A page has at most this many bodies, which leaves room in a peek of 100.
+#: The size of a shard's first binders. It doubles after each `_BINDERS_OF_A_SIZE`, up to the
+#: largest. Each size is a little under a power of two, which is what a server's limit tends to be.
+_SMALLEST_BINDER, _LARGEST_BINDER, _BINDERS_OF_A_SIZE = 15 * 2**15, 15 * 2**20, 6
+#: A binder has at most this many bodies, which leaves room in a peek of 100.
 _MOST_BODIES = 80
 #: We ask no server whether it allows messages of this size.
 _SURELY_ALLOWED = 2**20 - 2**16
 #: What the server adds to a body in a reply, generously.
 _ENVELOPE = 1024
-#: A body is taken to be gone once its page has shown nothing new for this many seconds.
+#: A body is taken to be gone once its binder has shown nothing new for this many seconds.
 PATIENCE = 15.0
 #: Seconds for a peek that must catch an offer of a dead reader's, which makes one every two.
 SEARCH_WAIT = 3
 _CACHED_BYTES = 32 * 2**20
 
 
-class Pages:
+class Binders:
     """Any thread may use it."""
 
     def __init__(self, client: Client, settings: BackendSettings) -> None:
@@ -68,14 +68,17 @@ class Pages:
 
     def next_listing(self, listings: Sequence[Listing], size: int) -> Listing:
         """Return a listing with room for a body, after all of a shard's others."""
-        now, stored = self._client.now(), [each for each in listings if each.slot.page]
+        now, stored = self._client.now(), [each for each in listings if each.slot.binder]
         if not size:
             return Listing(0, 0, now, Slot("", 0, new_id()), 0, now, b"")
         size += _ENVELOPE
         if stored and self._has_room(stored, size, now):
-            page, position, _ = stored[-1].slot
-            slot, page_bytes = Slot(page, position + 1, new_id()), stored[-1].page_bytes + size
-            return Listing(0, 0, now, slot, page_bytes, stored[-1].page_time, b"")
+            binder, position, _ = stored[-1].slot
+            slot, binder_bytes = (
+                Slot(binder, position + 1, new_id()),
+                stored[-1].binder_bytes + size,
+            )
+            return Listing(0, 0, now, slot, binder_bytes, stored[-1].binder_time, b"")
         return Listing(0, 0, now, Slot(new_id(), 1, new_id()), size, now, b"")
 
     def put(self, slot: Slot, body: bytes) -> None:
@@ -90,10 +93,10 @@ class Pages:
         return message.body if _BODY.version_of(message) else b""
 
     def channel_of(self, slot: Slot) -> str:
-        return self._settings.store_channel("page", slot.page)
+        return self._settings.store_channel("binder", slot.binder)
 
     def _find(self, slot: Slot, count: int, wait: int, shown: set[str]) -> Message | None:
-        """Peek at a page, and add the IDs of the bodies that it has to `shown`."""
+        """Peek at a binder, and add the IDs of the bodies that it has to `shown`."""
         messages = self._client.peek(self.channel_of(slot), min(max(count, 1), 100), wait)
         for each in messages:
             self._bodies.put(each.id, each, len(each.body) + _ENVELOPE)
@@ -124,15 +127,15 @@ class Pages:
         return self._bodies.put(slot.id, Message("", b""), _ENVELOPE)
 
     def _has_room(self, stored: Sequence[Listing], size: int, now: float) -> bool:
-        last, pages = stored[-1], len({each.slot.page for each in stored})
-        limit = min(_SMALLEST_PAGE << (pages // _PAGES_OF_A_SIZE), _LARGEST_PAGE)
-        while last.page_bytes + size > _SURELY_ALLOWED < limit and not self._allows(limit):
+        last, binders = stored[-1], len({each.slot.binder for each in stored})
+        limit = min(_SMALLEST_BINDER << (binders // _BINDERS_OF_A_SIZE), _LARGEST_BINDER)
+        while last.binder_bytes + size > _SURELY_ALLOWED < limit and not self._allows(limit):
             limit //= 2
         return (
-            last.page_bytes + size <= limit
+            last.binder_bytes + size <= limit
             and last.slot.position < min(_MOST_BODIES, self._client.most_in_a_read())
-            # Once the server has dropped a page's first bodies, a peek at its last is short.
-            and now < last.page_time + self._settings.server_retention / 4
+            # Once the server has dropped a binder's first bodies, a peek at its last is short.
+            and now < last.binder_time + self._settings.server_retention / 4
         )
 
     def _allows(self, size: int) -> bool:
