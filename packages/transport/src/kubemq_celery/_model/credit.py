@@ -116,7 +116,7 @@ class Credit:
         before = line.limit, line.mode
         # A want costs about as much as a task, so wait until it would double the credit.
         extra *= line.busy
-        if (free := room + extra - self.lent) >= max(line.lent, extra // 2, 1):
+        if (free := room + extra - self.lent) >= max(line.lent, 1):
             line.limit += free
         line.mode = "standing" if self.lent <= room else "once"
         return (line.limit, line.mode) != before

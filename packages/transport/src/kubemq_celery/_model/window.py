@@ -45,11 +45,12 @@ class Window:
         return max(room, 0)
 
     def extra(self, now: float) -> int:
-        """Return the room past the limit."""
+        """Return the room past the limit, once filling it would double what is buffered."""
         if not self.is_quick(now):
             return 0
         ahead = min(len(self._settled_at), self.max_batch)
-        return max(ahead + self.limit - self.buffered - self.delivered - self.room(), 0)
+        extra = ahead + self.limit - self.buffered - self.delivered - self.room()
+        return extra if extra >= self.buffered else 0
 
     def is_quick(self, now: float) -> bool:
         while self._settled_at and self._settled_at[0] < now - _RECENT:
