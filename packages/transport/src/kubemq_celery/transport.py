@@ -89,7 +89,7 @@ class Transport(virtual.Transport):  # type: ignore[misc]
         self._pid = os.getpid()
         self._listeners: dict[str, Listener] = {}
         self._hub: Any = None
-        self._interrupted = False
+        self._interrupted = self._just_delivered = False
         #: Celery's worker sets these two.
         self._is_worker = self._may_run_ahead = False
         #: The private queues that go when this connection closes.
@@ -172,7 +172,11 @@ class Transport(virtual.Transport):  # type: ignore[misc]
     def _on_readable(self) -> None:
         # One message a turn, with the bell left ringing, so that the loop can send acks and
         # notice a shutdown between the tasks of a solo pool.
-        if not self._deliver_one():
+        if self._just_delivered:
+            self._just_delivered = False  # In this turn, a prefork pool passes it to a child.
+        elif self._deliver_one():
+            self._just_delivered = True
+        else:
             self._doorbell.clear()
             if self._deliver_one():
                 self._doorbell.ring()

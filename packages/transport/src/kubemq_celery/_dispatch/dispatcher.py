@@ -255,4 +255,4 @@ class Dispatcher:
             raise
         for taker, bundle, count in bundles:
             taker.served = number
-            self._takers.give(taker, channel, bundle, count)
+            self._takers.give(taker, channel, bundle, count, reader.is_behind)

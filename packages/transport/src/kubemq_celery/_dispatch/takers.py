@@ -58,10 +58,12 @@ class Takers:
         self._to_answer[taker] = want.queues is not None or self._to_answer.get(taker, False)
         return taker
 
-    def give(self, taker: Taker, channel: str, bundle: Message, count: int) -> None:
+    def give(self, taker: Taker, channel: str, bundle: Message, count: int, more: bool) -> None:
+        """Unless `more` are waiting, a taker whose credit stands need not lend any beyond that."""
         taker.spent += count
         taker.messages += count
-        self._tell(taker, self._states(taker), channel, bundle.body)
+        states = self._states(taker) if more or taker.mode != "standing" else {False}
+        self._tell(taker, states, channel, bundle.body)
 
     def spend_rest(self, taker: Taker) -> None:
         taker.spent = max(taker.spent, taker.limit)

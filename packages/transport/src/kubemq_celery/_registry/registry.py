@@ -151,8 +151,8 @@ class Registry:
             self.catch_up()
 
     def _table(self) -> Table:
-        follower = self.follower()
-        follower.wait()
+        if not ((follower := self._follower) and follower.is_current):
+            (follower := self.follower()).wait()
         return follower.log.table
 
     def _tell_watchers(self) -> None:
