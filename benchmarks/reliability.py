@@ -143,6 +143,19 @@ def silence(deployment, server):
         print(f"A publish to a mute address raises in {time.monotonic() - started:.1f} s")
 
 
+def vanished(deployment, server):
+    with Proxy(server.address) as proxy:
+        deployment.send("work", "reserved", 0, str(deployment.folder / "gate"))
+        worker = deployment.worker(broker_url=proxy.url, task_acks_late=True)
+        deployment.wait_for_count(1, "start")
+        deployment.worker()
+        proxy.vanish()
+        worker.kill()
+        started = time.time()
+        again = deployment.wait_for_count(2, "start", timeout=3600)[-1]
+        print(f"A vanished machine's task starts again after {again['at'] - started:.0f} s")
+
+
 def soak(deployment, server, step=10_000):
     worker = deployment.worker("-l", "warning").popen.pid
     print("| Tasks | Worker, MB | Threads | Server, MB | Channels |\n|---|---|---|---|---|")
@@ -174,4 +187,4 @@ def main(about, *functions):
 
 
 if __name__ == "__main__":
-    main(__doc__, recovery, countdown, many_queues, crowd, history, silence, soak)
+    main(__doc__, recovery, countdown, many_queues, crowd, history, silence, vanished, soak)

@@ -6,8 +6,10 @@ It knows no protocol, so it can stand in front of any broker. From a shell:
 
 import argparse
 import contextlib
+import ctypes
 import select
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -15,6 +17,8 @@ import time
 from collections import deque
 
 _CHUNK_BYTES = 1 << 16
+#: Linux's option for a socket's packet filter, and a filter that accepts no packet.
+_ATTACH_FILTER, _ACCEPT_NONE = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
 
 
 class Proxy:
@@ -60,6 +64,14 @@ class Proxy:
         if keep_open:
             self._kept_open.update(sockets)
         self._silenced.update(sockets)
+
+    def vanish(self):
+        """Like a machine that has lost power, acknowledge no more packets. This needs Linux."""
+        _hang_up(self._listener)
+        self.silence(keep_open=True)
+        program = struct.pack("HP", 1, ctypes.addressof(_ACCEPT_NONE))
+        for each in self._sockets:
+            each.setsockopt(socket.SOL_SOCKET, _ATTACH_FILTER, program)
 
     def _accept(self):
         with contextlib.suppress(OSError):
