@@ -33,6 +33,9 @@ class Outcome(NamedTuple):
     finished: Counter
 
 
+_WORTH_A_SWEEP = keeper._WORTH_A_SWEEP
+
+
 def lead(connection):
     """Have a consumer do the fleet's maintenance, as a worker would."""
     connection.default_channel._receivers._node.maintenance.stand_for_lead()
@@ -41,7 +44,7 @@ def lead(connection):
 def play(binary, profile, scene, case):
     """Run a trial on a server binary, or with None on the fake."""
     timings.shorten(0.2)
-    keeper._WORTH_A_SWEEP = 200
+    keeper._WORTH_A_SWEEP = _WORTH_A_SWEEP
     make = partial(KubeMQProcess, binary) if binary else FakeKubeMQ
     with make(profile=profile) as broker:
         trial = Trial(broker, *case).run(scene)

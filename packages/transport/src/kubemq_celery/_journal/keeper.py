@@ -26,7 +26,7 @@ from .replay import JournalReader, Returner, replay
 _GATHER = 0.02
 #: The server keeps removed messages on its disk, so a sweep only spares a rescuer their reading.
 #: It waits for this many spent ones, and for this many if it must write held ones again.
-_WORTH_A_SWEEP, _WORTH_A_REWRITE = 200, 10_000
+_WORTH_A_SWEEP, _WORTH_A_REWRITE = 1000, 10_000
 
 
 class Keeper:
