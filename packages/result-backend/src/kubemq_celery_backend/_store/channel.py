@@ -29,6 +29,8 @@ PAD_SECONDS = 2
 _PATIENCE, _PER_MESSAGE = 0.06, 0.0002
 #: The deadline of a peek allows for a reply of this size.
 _LARGEST_REPLY = 32 * 2**20
+#: A read begins with at most this many pads.
+_MOST_GROWTH = 64
 #: A channel that shows a different oldest message this many times in a row has a dead reader.
 _STRIKES = 8
 #: Seconds by which our idea of the server's clock may lag.
@@ -57,6 +59,8 @@ class Channel:
         #: The messages that the last read knew of, oldest first and without their bodies.
         self._known: list[Message] = []
         self._patience = _PATIENCE
+        #: How many entries the last read found behind those. The next is likely to find as many.
+        self._growth = 0
 
     def read(self, enough: Callable[[list[Message]], bool] = lambda messages: False) -> View:
         """Return the messages that were stored before this call, or only `enough` of them."""
@@ -133,6 +137,9 @@ class Channel:
             return None
         messages, has_room = [head], True
         seen = len(self.lasting(itertools.dropwhile(lambda e: e.id != head.id, self._known)))
+        known = seen
+        if known and self._growth > 1 and not self._expiration:
+            pads += self._send_pads(self._growth)
         while not (whole := enough(messages) or _shows_any(messages, pads)) and has_room:
             if len(messages) >= seen:
                 seen = len(messages)
@@ -157,6 +164,8 @@ class Channel:
                 return None
             seen = min(seen, len(messages))
         shown = {each.id for each in messages}
+        entries = sum(not is_pad(each) for each in messages[known:]) if known else 0
+        self._growth = min(entries * 5 // 4, _MOST_GROWTH)
         self._known = [
             Message("", b"", metadata=each.metadata, id=each.id, timestamp=each.timestamp)
             for each in messages
