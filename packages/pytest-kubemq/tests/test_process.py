@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 
 import pytest
@@ -72,6 +73,18 @@ if not os.path.exists(sys.argv[0] + ".tried"):
         assert broker.channels() == []
     with pytest.raises(BrokerError, match="address already in use"):
         KubeMQProcess(script(tmp_path, "raise SystemExit('address already in use')")).start()
+
+
+def test_a_new_server_whose_port_has_been_taken_gets_another(tmp_path):
+    binding = """
+import os, socket, sys
+if not socket.socket().connect_ex(("127.0.0.1", int(os.environ["GRPC_PORT"]))):
+    sys.exit("bind: address already in use")
+"""
+    broker = KubeMQProcess(script(tmp_path, binding + SERVER))
+    taken = int(broker.address.rpartition(":")[2])
+    with socket.create_server(("127.0.0.1", taken)), broker:
+        assert broker.channels() == [] and not broker.address.endswith(f":{taken}")
 
 
 def test_a_missing_binary_is_named(tmp_path):

@@ -61,8 +61,8 @@ class KubeMQProcess(Broker):
         if found is None:
             raise BrokerError(f"the KubeMQ server binary {str(binary)!r} is not an executable file")
         self._binary = os.path.abspath(found)
-        for variable in ("GRPC_PORT", "REST_PORT", "API_PORT"):
-            self._environment[variable] = str(_reserve_port())
+        self._choose_ports()
+        self._has_run = False
         self._folder = Path(tempfile.mkdtemp(prefix="kubemq-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._process: subprocess.Popen[bytes] | None = None
@@ -92,7 +92,13 @@ class KubeMQProcess(Broker):
             except BrokerError as error:
                 if "address already in use" not in str(error):
                     raise
+            if not self._has_run:  # Otherwise clients know the ports that we gave it.
+                self._choose_ports()
         return self._start()
+
+    def _choose_ports(self) -> None:
+        for variable in ("GRPC_PORT", "REST_PORT", "API_PORT"):
+            self._environment[variable] = str(_reserve_port())
 
     def _start(self) -> None:
         process = self._launch()
@@ -110,6 +116,7 @@ class KubeMQProcess(Broker):
         except BaseException:
             self.stop(kill=True)
             raise
+        self._has_run = True
 
     def stop(self, *, kill: bool = False) -> None:
         """Stop the server with SIGTERM, or with SIGKILL if `kill` is true."""
