@@ -97,7 +97,12 @@ def listing(deployment, server, tasks=100_000):
             f"{shelf} list: the first page in {took:.2f} s; all {len(listed):,} in {took_all:.0f} s"
             f", with {memory[len(memory) // 5]:.0f} MB after a fifth and {max(memory):.0f} at most"
         )
+    _, listed = deployment.run(
+        "kubemq", "dead-letters", "list", "--task", "add", "--limit", "0", "--json"
+    )
     deployment.configure(result_backend=deployment.url)
+    for row in json.loads(listed):
+        deployment.app.backend.mark_as_failure(row["id"], KeyError("sku"))
     took = timed(deployment, "dead-letters", "requeue", "--task", "add")
     print(
         f"{deployment.size('failing'):,} of the dead letters are requeued by name in {took:.1f} s"

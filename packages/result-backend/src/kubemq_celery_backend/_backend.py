@@ -186,6 +186,12 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
             raise Refused("KubeMQ confirmed a result, but does not show it")
         self._process.values.erase(entry.key)
 
+    def _forget_as_read(self, task_id: str, since: float) -> None:
+        """Like `forget`, for ``celery kubemq``. A read that began after `since` is not repeated."""
+        key = self._settings.task_key(task_id)
+        self._cache.pop(task_id, None)
+        self._persist(lambda: self._process.values.erase(key, since))
+
     # Keys and values
 
     def get_key_for_task(self, task_id: str, key: str = "") -> bytes:

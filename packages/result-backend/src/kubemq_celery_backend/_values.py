@@ -67,9 +67,9 @@ class Values:
         except KubeMQError as error:
             logger.warning("A state is stored, but not copied to %r: %s", entry.key, error)
 
-    def erase(self, key: str) -> None:
-        """Leave a key without a value, and store nothing where it has none."""
-        entries = self.log.entries(key)
+    def erase(self, key: str, since: float = math.inf) -> None:
+        """Leave a key without a value. It stores nothing if there was none, after `since`."""
+        entries = self.log.entries(key, since)
         erased = [place for place, each in enumerate(entries) if each.kind is Kind.ERASED]
         if later := entries[erased[-1] + 1 :] if erased else entries:
             if any(each.kind is Kind.COPIED for each in later):

@@ -104,9 +104,9 @@ class Log:
                     raise
                 redialled = True
 
-    def entries(self, key: str) -> list[Entry]:
-        """Return all of a key's entries, oldest first."""
-        found, complete = self.read([key])
+    def entries(self, key: str, since: float = math.inf) -> list[Entry]:
+        """Return all of a key's entries, oldest first. `since` is as for `read`."""
+        found, complete = self.read([key], since)
         if not complete:
             raise recovering()
         return in_order(found[key])

@@ -1,7 +1,9 @@
 """What commands do to the tasks that they have selected, before those are removed."""
 
 import contextlib
+import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from celery import states
@@ -95,9 +97,12 @@ class Actions:
 
     def _forget_failures(self, tasks: list[Task]) -> None:
         ids = [each for task in tasks if task.id for each in (task.id, *_chained_ids(task))]
+        forget = self._app.backend.forget
+        if quicker := getattr(self._app.backend, "_forget_as_read", None):
+            forget = partial(quicker, since=time.monotonic())
         for task_id, state in states_of(self._app, ids).items():
             if state.get("status") == states.FAILURE:
-                self._app.backend.forget(task_id)
+                forget(task_id)
 
     def _warn(self, text: str) -> None:
         self.fell_short = True
