@@ -65,8 +65,8 @@ def wear(broker):
 @pytest.mark.parametrize("play", [consumer_start, reconnect, probe, temporary_queue])
 @pytest.mark.timeout(1800)
 def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker, play, rounds):
-    if play is probe:
-        deployment.worker("-l", "warning", pool="solo")
+    # With no worker, this process would do the upkeep after a minute, from a second seat.
+    deployment.worker("-l", "warning", pool="solo")
     warm_up = min(rounds // 2, 50)
     with Proxy(own_broker.address) as proxy:
         for _ in range(warm_up):
