@@ -63,13 +63,10 @@ def fill(task, tasks, padding=None, **options):
 def latency():
     with rig.workers():
         starts = waits([QUEUE], 300, 0.01)
-        trips = [timed(lambda: stored.delay().get(60)) for _ in range(WARM_UP + 300)][WARM_UP:]
         tail = longest_wait(QUEUE)
     return {
         "Publish to start, median, ms": statistics.median(starts),
         "Publish to start, p99, ms": p99(starts),
-        "delay().get(), median, ms": statistics.median(trips),
-        "delay().get(), p99, ms": p99(trips),
         "Longest wait in 5 bursts of 101, ms": tail,
     }
 

@@ -6,9 +6,9 @@ NAMES = {"kubemq": "KubeMQ", "redis": "Redis", "rabbitmq": "RabbitMQ"}
 COLOURS = {"kubemq": "#1f6fb2", "redis": "#9aa3ab", "rabbitmq": "#c9ced3"}
 HEADLINES = [
     "Publish to start, median, ms",
-    "delay().get(), median, ms",
-    "One publish, median, ms",
     "Draining 4,000, /s",
+    "Draining with 4 workers, /s",
+    "24 consumers, 50 ms tasks, prefetch 4, 5 ms each way, /s",
 ]
 
 
