@@ -68,6 +68,9 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     # With no worker, this process would do the upkeep after a minute, from a second seat.
     deployment.worker("-l", "warning", pool="solo")
     warm_up = min(rounds // 2, 50)
+    for key in range(rounds):  # If the rounds are enough for a sweep, it is not to be the first.
+        deployment.send("work", key)
+    deployment.wait_for_count(rounds)
     with Proxy(own_broker.address) as proxy:
         for _ in range(warm_up):
             play(deployment, proxy)

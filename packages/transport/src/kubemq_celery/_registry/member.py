@@ -135,7 +135,7 @@ class Member:
         self._publisher.close(0 if self.error else timings.lease)
         self._subscription.close()
         self.error = self.error or ConnectionFailed("The connection is closed")
-        number, holder = self._seat_record.fields[0] + 1, f"{self.seat}.{self.process}.{GONE}"
+        number, holder = self._seat_record.fields[0] + 1, f"{self.address}.{GONE}"
         self.registry.contest(self._seat_record._replace(fields=(number, "" if clear else holder)))
 
     def _take_seat(self, seat: int) -> Subscription:
