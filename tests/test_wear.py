@@ -82,8 +82,9 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     print(f"{len(series)} series, then {len(series_after)}")
     assert channels_after == channels
     # Any round may be the first in which a process lasts a second and hears bulletins, or in which
-    # it reconnects before the server has freed its ID and takes the next of the pool.
-    pool = {store_client_id(Settings.read(deployment.url, {}), number) for number in range(3)}
+    # it reconnects before the server has freed its ID. It takes turns with three, beside the
+    # worker's, and then needs the next.
+    pool = {store_client_id(Settings.read(deployment.url, {}), number) for number in range(5)}
     new = [each for each in series_after - series if each.channel != "kombu.bulletin"]
     assert [each for each in new if each.client_id not in pool] == []
 

@@ -15,7 +15,7 @@ _TRIES = 64
 
 
 def client_ids(settings: Settings) -> Iterator[str]:
-    """Yield the IDs to try. Low ones come first, and a crowd soon spreads out."""
+    """Yield the IDs to try. The first seven come in order, and then a crowd spreads out."""
     dice = random.SystemRandom()
     for attempt in range(_TRIES):
-        yield store_client_id(settings, dice.randint(attempt, attempt + attempt**2 // 4))
+        yield store_client_id(settings, dice.randint(attempt, attempt + attempt**3 // 256))
