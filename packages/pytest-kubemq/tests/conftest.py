@@ -79,6 +79,17 @@ class Wire:
             stream.cancel()
         self.channel.close()
 
+    def list_queues(self):
+        request = pb.Request(
+            RequestTypeData=pb.Request.Query,
+            ClientID="tests",
+            Channel="kubemq.cluster.internal.requests",
+            Metadata="list-channels",
+            Tags={"channel_type": "queues"},
+            Timeout=200,
+        )
+        return self.stub.SendRequest(request, timeout=30)
+
     @staticmethod
     def message(channel, body=b"body", *, policy=None, **fields):
         fields = {"ClientID": "tests", "Policy": policy, **fields}

@@ -23,18 +23,6 @@ def ping(wire):
     return reply.Host, reply.ServerStartTime
 
 
-def list_queues(wire):
-    request = pb.Request(
-        RequestTypeData=pb.Request.Query,
-        ClientID="tests",
-        Channel="kubemq.cluster.internal.requests",
-        Metadata="list-channels",
-        Tags={"channel_type": "queues"},
-        Timeout=200,
-    )
-    return wire.stub.SendRequest(request, timeout=30)
-
-
 def error_of(action):
     with pytest.raises(grpc.RpcError) as raised:
         action()
@@ -70,10 +58,10 @@ def test_only_one_node_lists_channels_and_it_may_not_be_ready(own_broker, nodes)
     nodes[1].send("EMAILS", b"1", b"2")
     own_broker.refuse_listings()
     for wire in nodes[1:]:
-        assert error_of(lambda wire=wire: list_queues(wire)).details().startswith("Error 301")
-    refused = list_queues(nodes[0])
+        assert error_of(lambda wire=wire: wire.list_queues()).details().startswith("Error 301")
+    refused = nodes[0].list_queues()
     assert (refused.Executed, refused.Error) == (False, "cluster snapshot not ready yet")
-    (listed,) = json.loads(list_queues(nodes[0]).Body)
+    (listed,) = json.loads(nodes[0].list_queues().Body)
     assert (listed["name"], listed["outgoing"]["waiting"]) == ("EMAILS", 2)
 
 

@@ -20,16 +20,8 @@ def test_any_token_is_accepted(wire, q):
 
 
 def test_nobody_answers_a_channel_management_request(wire):
-    request = pb.Request(
-        RequestTypeData=pb.Request.Query,
-        ClientID="tests",
-        Channel="kubemq.cluster.internal.requests",
-        Metadata="list-channels",
-        Tags={"channel_type": "queues"},
-        Timeout=200,
-    )
     with pytest.raises(grpc.RpcError) as raised:
-        wire.stub.SendRequest(request, timeout=30)
+        wire.list_queues()
     assert raised.value.details() == "Error 301: timeout for request message"
 
 
