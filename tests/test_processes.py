@@ -147,20 +147,26 @@ def test_processes_that_come_and_go_use_up_no_subscriptions_and_miss_no_record(d
     assert deployment.script(FOLLOWERS) == ""
 
 
+@pytest.fixture
+def report_of_200(kubemq_broker):
+    """With no QueuesInfo, a queue's first reader cannot tell whether others have read before it."""
+    return f"deleted {'up to ' * (kubemq_broker.profile == 'current')}200 unread"
+
+
 @pytest.mark.kubemq(max_messages=100)
-def test_tasks_that_the_store_drops_are_reported(deployment):
+def test_tasks_that_the_store_drops_are_reported(deployment, report_of_200):
     for key in range(300):
         deployment.send("work", key)
     _, findings = deployment.run("kubemq", "doctor")
-    assert "deleted 200 unread" in findings and "STORE_MAX_MESSAGES" in findings
+    assert report_of_200 in findings and "STORE_MAX_MESSAGES" in findings
 
 
 @pytest.mark.kubemq(max_messages=100)
-def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment):
+def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment, report_of_200):
     for key in range(300):
         deployment.send("work", key)
     worker = deployment.worker()
-    deployment.wait_for(lambda: "deleted 200 unread" in worker.log)
+    deployment.wait_for(lambda: report_of_200 in worker.log)
     assert sorted(entry["key"] for entry in deployment.wait_for_count(100)) == [*range(200, 300)]
 
 

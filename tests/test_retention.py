@@ -1,6 +1,7 @@
 """Nothing ages out while there is upkeep, and what does without it is reported."""
 
 import contextlib
+import re
 
 import pytest
 from kombu import Queue
@@ -112,14 +113,20 @@ def test_tasks_that_aged_out_are_counted_and_explained(deployment, own_broker, f
         lambda: not client.depths([deployment.queue])[deployment.queue].waiting, 120
     )
 
+    def is_counted(report):
+        """With no QueuesInfo, it is a bound, as the last reader's record has aged out too."""
+        bound = re.search(r"deleted up to (\d+) unread", report)
+        is_bounded = own_broker.profile == "current" and bound and int(bound[1]) >= 25
+        return is_bounded or "deleted 25 unread" in report
+
     def doctor():
         (found,) = (each for each in ask(deployment, "doctor") if "unread" in each["detail"])
-        assert "deleted 25 unread" in found["detail"]
+        assert is_counted(found["detail"])
         assert found["remedy"].startswith("They outlasted its STORE_MAX_RETENTION")
 
     def worker():
         started = deployment.worker(pool="solo")
-        deployment.wait_for(lambda: "deleted 25 unread" in started.log)
+        deployment.wait_for(lambda: is_counted(started.log))
         assert "outlasted its STORE_MAX_RETENTION" in started.log
 
     for check in (doctor,) if first == "doctor" else (worker, doctor):

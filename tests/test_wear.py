@@ -85,7 +85,9 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     # it reconnects before the server has freed its ID. It takes turns with three, beside the
     # worker's, and then needs the next.
     pool = {store_client_id(Settings.read(deployment.url, {}), number) for number in range(5)}
-    new = [each for each in series_after - series if each.channel != "kombu.bulletin"]
+    # The worker's maintenance also asks for the list of channels, once, at a time of its own.
+    fixed = ("kombu.bulletin", "kubemq.cluster.internal.requests")
+    new = [each for each in series_after - series if each.channel not in fixed]
     assert [each for each in new if each.client_id not in pool] == []
 
 

@@ -1,4 +1,4 @@
-"""``python -m celery``, except that only Flower's own command pays for loading Flower."""
+"""``python -m celery``, except that a command does not pay for loading Flower or the AMQP shell."""
 
 import atexit
 import gc
@@ -6,10 +6,12 @@ import os
 import runpy
 import signal
 import sys
+import types
 
 if "flower" not in sys.argv:
     sys.modules["flower.command"] = None
 if "PYTEST_CURRENT_TEST" in os.environ:
+    sys.modules["click_repl"] = types.SimpleNamespace(register_repl=lambda group: None)
     # Collecting garbage is a fifth of a short process's work. Benchmarks pay it, as users do.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)

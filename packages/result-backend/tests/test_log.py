@@ -126,6 +126,7 @@ def test_a_reader_finds_each_write_while_others_pack(make_app, ids, together, st
     assert together(write_and_read, shares) == shares
 
 
+@pytest.mark.kubemq(profile="community")  # The other has no room in a peek for so many.
 def test_a_reader_does_not_answer_many_pads_with_as_many_of_its_own(client, inbox):
     """Readers that run together would multiply them, until none could see the inbox's end."""
     client.send_batch([pad(inbox) for _ in range(90)])

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from kombu import Exchange, Producer, Queue, binding
+from kombu.exceptions import ChannelError
 from kombu.transport.virtual import UndeliverableWarning
 
 from kubemq_celery_common import ConnectionFailed, Refused
@@ -76,6 +77,10 @@ def test_size_purge_and_delete_are_exact_past_1024(connect, name, trimmed):
     assert queue(connection).purge() == 1105
     publish(connection, queue, range(2))
     queue(connection).delete()
+    if not trimmed:  # Otherwise the community server may have the bystander under that name.
+        with pytest.raises(ChannelError, match="NOT_FOUND"):
+            size(connection, queue)
+    queue(connection).declare()
     assert size(connection, queue) == 0
 
 

@@ -6,7 +6,7 @@ import warnings
 from kombu.transport.virtual import UndeliverableWarning
 
 from kubemq_celery_common import Refused
-from kubemq_celery_common.messages import Depth, Message
+from kubemq_celery_common.messages import Message
 
 from .._model import channels
 from .._model import envelope as env
@@ -30,7 +30,7 @@ class Exchanges:
         return self._specs.get(queue) or QueueSpec(queue)
 
     def exists(self, queue: str) -> bool:
-        """Whether any process has declared a queue, or sent to it."""
+        """Whether any process has declared a queue, or messages wait on it."""
         if queue in self._specs:
             return True
         self._registry.catch_up()
@@ -39,7 +39,8 @@ class Exchanges:
         if any(binding.queue == queue for binding in self.bindings()):
             return True
         own = channels.queue_channel(queue)
-        return self._queues.client.depths([own]).get(own) != Depth(0)
+        depth = self._queues.client.depths([own]).get(own)
+        return not depth or depth.waiting > 0
 
     def declare(self, queue: QueueSpec) -> None:
         self._specs[queue.name] = queue
