@@ -79,6 +79,7 @@ def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broke
     deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
     worker = deployment.worker(pool="solo")
     deployment.wait_for_count(1, "start")
+    deployment.wait_for(lambda: deployment.size() == 0)  # The take, too, has reached the server.
     worker.kill()
     deployment.send("work", "scheduled", countdown=5)
     for key in range(3):

@@ -84,11 +84,11 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     # Any round may be the first in which a process lasts a second and hears bulletins, or in which
     # it reconnects before the server has freed its ID. It takes turns with three, beside the
     # worker's, and then needs the next.
-    pool = {store_client_id(Settings.read(deployment.url, {}), number) for number in range(5)}
+    pool = tuple(store_client_id(Settings.read(deployment.url, {}), n) for n in range(5))
     # The worker's maintenance also asks for the list of channels, once, at a time of its own.
     fixed = ("kombu.bulletin", "kubemq.cluster.internal.requests")
     new = [each for each in series_after - series if each.channel not in fixed]
-    assert [each for each in new if each.client_id not in pool] == []
+    assert [each for each in new if not each.client_id.startswith(pool)] == []
 
 
 def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(

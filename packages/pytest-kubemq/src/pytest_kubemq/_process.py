@@ -68,7 +68,6 @@ class KubeMQProcess(Broker):
         self._process: subprocess.Popen[bytes] | None = None
         self._cluster = Cluster()
         self._front: Front | None = None
-        self._front_port = _reserve_port() if self.profile == CURRENT else None
 
     @property
     def address(self) -> str:
@@ -99,6 +98,7 @@ class KubeMQProcess(Broker):
     def _choose_ports(self) -> None:
         for variable in ("GRPC_PORT", "REST_PORT", "API_PORT"):
             self._environment[variable] = str(_reserve_port())
+        self._front_port = _reserve_port() if self.profile == CURRENT else None
 
     def _start(self) -> None:
         process = self._launch()
@@ -181,11 +181,13 @@ class KubeMQProcess(Broker):
         return {_series(line) for line in lines if line.startswith("kubemq_")}
 
     def _depths(self, kind: str) -> dict[str, int]:
-        """The names come from the store, because QueuesInfo trims them."""
+        """The names come from the store, because QueuesInfo trims them. It keeps their order."""
         queues = self._queues() if kind == "queues" else []
-        waiting = {queue.Name: queue.Waiting for queue in queues}
-        names = [name for each, name in self.stored_channels() if each == kind]
-        return {name: waiting.get(name.strip(QUEUE_FOLDER), 0) for name in names}
+        waiting: dict[str, list[int]] = {}
+        for queue in queues:
+            waiting.setdefault(queue.Name, []).append(queue.Waiting)
+        names = sorted(name for each, name in self.stored_channels() if each == kind)
+        return {name: (waiting.get(name.strip(QUEUE_FOLDER)) or [0]).pop(0) for name in names}
 
     def __exit__(self, *exc_info: object) -> None:
         # A clean shutdown takes over a second, to save a store that nobody will read.

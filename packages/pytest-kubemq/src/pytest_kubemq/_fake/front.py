@@ -50,7 +50,9 @@ class Front(grpc.GenericRpcHandler):
         try:
             self._server.add_insecure_port(address)
         except RuntimeError:
-            raise BrokerError(f"the proxy cannot listen on {address}: the port is taken") from None
+            raise BrokerError(
+                f"the proxy cannot listen on {address}: address already in use"
+            ) from None
         self._channel: Any = grpc.insecure_channel(server_address, _OPTIONS)
         self._server.start()
 
