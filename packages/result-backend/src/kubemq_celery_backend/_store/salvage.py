@@ -18,8 +18,11 @@ from .._format.packs import Listing, gaps, listings_in
 from .channel import Channel, DeadReader
 from .shard import Shard
 
-#: What has not shown for this many seconds has missed two offers, and is taken to be gone.
+#: A dead reader that has shown nothing for this many seconds, or two offers, has nothing left.
+#: One offer shows only some of what it has, so it is not enough that nothing was new.
 QUIET_SECONDS = 250.0
+#: In case what has been copied cannot be removed, it ends after this many of those with no news.
+_HOPELESS = 15
 #: The server prefers a dead reader that has room to us, so we fill it with this many pads.
 _FILLERS = 64
 
@@ -49,11 +52,17 @@ def _drain(
     end = pad(name, new_id())
     client.send_repeatable(*(pad(name) for _ in range(_FILLERS)), end)
     seen: set[int] = set()
-    count, last_news = client.most_in_a_read(), time.monotonic()
+    count = client.most_in_a_read()
+    last_shown = last_news = time.monotonic()
     reached_end = is_hidden = False
-    while time.monotonic() < last_news + QUIET_SECONDS and not stopping():
+    while not stopping():
+        if time.monotonic() > QUIET_SECONDS + min(
+            last_shown, last_news + _HOPELESS * QUIET_SECONDS
+        ):
+            return
         try:
-            shown = client.peek(name, count)
+            if shown := client.peek(name, count):
+                last_shown = time.monotonic()
             # What has been copied would come round again and again, and crowd out the rest.
             if shown and seen.issuperset(each.sequence for each in shown):
                 shown = client.take(name, len(shown))
