@@ -188,3 +188,16 @@ def test_a_live_child_does_not_keep_its_dead_parent_s_messages(connect, name, ku
         assert payloads(receive(connect(), [Queue(name)], 1)) == ["held"]
     finally:
         os.killpg(parent.pid, signal.SIGKILL)
+
+
+def test_a_private_queue_has_priorities_and_drops_what_has_expired(connect, name):
+    connection, queue = connect(), Queue(name, exclusive=True, max_priority=5)
+    publish(connection, queue, ["low"], priority=1)
+    publish(connection, queue, ["brief"], priority=5, expiration=0.5)
+    expired = time.monotonic() + 0.5
+    publish(connection, queue, ["high", "also high"], priority=9)
+    publish(connection, queue, ["none"])
+    while size(connection, queue) < 4 or time.monotonic() < expired:
+        time.sleep(0.02)
+    got = [receive(connection, [queue], 1)[0].payload for _ in range(4)]
+    assert got == ["high", "also high", "low", "none"]

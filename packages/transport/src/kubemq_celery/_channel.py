@@ -16,7 +16,8 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.timings import timings
 
 from ._consume.deliveries import Delivery
-from ._consume.listener import Inbox, Listener
+from ._consume.inbox import Inbox
+from ._consume.listener import Listener
 from ._consume.receiver import Received, Receiver
 from ._consume.receivers import Receivers
 from ._consume.replies import replies_of
@@ -112,7 +113,7 @@ class Channel(virtual.Channel):  # type: ignore[misc]
         if queue not in self._listeners:
             inbox = self._inbox(queue)
             self._listeners[queue] = Listener(
-                queue, self._queues, Inbox(queue) if inbox is None else inbox
+                queue, self._queues, Inbox(self._exchanges.spec(queue)) if inbox is None else inbox
             )
         self._listeners[queue].bind(binding)
 

@@ -2,11 +2,8 @@
 
 import functools
 import logging
-import weakref
-from collections import deque
 
 from kubemq_celery_common import KubeMQError
-from kubemq_celery_common.errors import warn_once
 from kubemq_celery_common.events import Subscription
 from kubemq_celery_common.messages import Message
 
@@ -15,38 +12,9 @@ from .._model import envelope as env
 from .._model.records import binding_record
 from .._model.routing import Binding, is_mailbox, matches
 from .._store.queues import Queues
-from .doorbell import Doorbell
+from .inbox import Inbox
 
 logger = logging.getLogger(__name__)
-
-#: Bounds the memory of a queue that is declared and never read. The oldest messages go.
-_CAPACITY = 100_000
-
-
-class Inbox(deque[env.Envelope]):
-    """A queue in this process's memory. Any thread may put to it, or take from it."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(maxlen=_CAPACITY)
-        self._name = name
-        #: Those of the connections that read it.
-        self.doorbells: weakref.WeakSet[Doorbell] = weakref.WeakSet()
-
-    def put(self, envelope: env.Envelope) -> None:
-        if len(self) == _CAPACITY:
-            warn_once(f"Queue {self._name!r} is not being read, and drops its oldest messages.")
-        self.append(envelope)
-        self.ring()
-
-    def take(self) -> env.Envelope | None:
-        try:
-            return self.popleft()
-        except IndexError:
-            return None
-
-    def ring(self) -> None:
-        for doorbell in list(self.doorbells):
-            doorbell.ring()
 
 
 class Listener:

@@ -29,7 +29,7 @@ from .._model.settings import TransportSettings
 from .._registry.duty import Duty
 from .._store.queues import Queues
 from .._store.readers import QueueReader, close_all
-from .listener import Inbox
+from .inbox import Inbox
 from .node import Node, acquire
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class Replies:
     def declare(self, spec: QueueSpec) -> None:
         """A queue that another live process has declared stays with it, until we read it."""
         with self._lock:
-            queue = self._queues.setdefault(spec.name, _Private(spec, Inbox(spec.name)))
+            queue = self._queues.setdefault(spec.name, _Private(spec, Inbox(spec)))
             queue.goes_at = time.monotonic() + min(spec.expires, SHORTEST_LAPSE)
         self._own([queue], by_force=False)
 
@@ -157,9 +157,9 @@ class Replies:
         if owner and (elsewhere := seat_of(owner.fields[1])) != seat:
             message.channel = replies_channel(elsewhere)
             self._server.send([env.copy(message)])
-        elif envelope and (inbox := self.inbox(name)) is not None:
-            if self._server.client.now() <= env.number(message, env.EXPIRES, math.inf):
-                inbox.put(envelope)
+        elif envelope and (queue := self._queues.get(name)):
+            expires = env.expires_at(message, queue.spec.ttl)
+            queue.inbox.put(envelope, expires - self._server.client.now())
         else:
             logger.debug("Dropping a message for %r, which no longer exists.", name)
 

@@ -1,7 +1,5 @@
 """Deciding whether a message that has arrived is fit for a consumer."""
 
-import math
-
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.timings import timings
 
@@ -13,10 +11,9 @@ from .._store.queues import Queues
 def screen(server: Queues, queue: QueueSpec, message: Message) -> env.Envelope | None:
     """Return a message's envelope, or else put a copy where the message belongs instead."""
     now = server.client.now()
-    expires = env.number(message, env.EXPIRES, math.inf)
     if (envelope := env.load(message.body)) is None:
         server.set_aside(queue.name, message)
-    elif now > min(expires, env.waiting_since(message) + queue.ttl):
+    elif now > env.expires_at(message, queue.ttl):
         server.dead_letter(queue.name, message, "expired")
     elif server.settings.failed_too_often(queue, message):
         server.dead_letter(queue.name, message, "max_receive_count")

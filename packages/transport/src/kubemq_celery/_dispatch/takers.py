@@ -62,8 +62,8 @@ class Takers:
         """Unless `more` are waiting, a taker whose credit stands need not lend any beyond that."""
         taker.spent += count
         taker.messages += count
-        states = self._states(taker) if more or taker.mode != "standing" else {False}
-        self._tell(taker, states, channel, bundle.body)
+        is_idle = taker.mode == "standing" and not more
+        self._tell(taker, {False} if is_idle else self._states(taker), channel, bundle.body)
 
     def spend_rest(self, taker: Taker) -> None:
         taker.spent = max(taker.spent, taker.limit)

@@ -176,6 +176,10 @@ def waiting_since(message: Message) -> float:
     return min(since, message.timestamp or since)
 
 
+def expires_at(message: Message, queue_ttl: float) -> float:
+    return min(number(message, EXPIRES, math.inf), waiting_since(message) + queue_ttl)
+
+
 def ready_channel(queue: str, message: Message) -> str:
     """Return the channel of a queue on which a message waits once it is due."""
     return queue_channel(queue, min(max(int(number(message, LEVEL)), 0), TOP_LEVEL))
