@@ -17,4 +17,11 @@ if "PYTEST_CURRENT_TEST" in os.environ:
     atexit.register(gc.freeze)
     # A shell that runs the tests in the background has them ignore Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-runpy.run_module("celery", run_name="__main__", alter_sys=True)
+
+
+def main():
+    runpy.run_module("celery", run_name="__main__", alter_sys=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -22,19 +22,24 @@ from kubemq_celery._store import counts
 from kubemq_celery._store.readers import visit
 
 from . import pace, tasks  # noqa: F401
+from .template import Forked
 
 ROOT = Path(__file__).parents[2]
 APP = "tests.support.worker_app"
+_CELERY = ("-m", "tests.support.cli")
 
 
 def wait_until(condition, timeout=60, describe=lambda: "", progress=lambda: None, pause=0.02):
     """Return the condition's first true value. It fails if `progress` stands still too long."""
     reached, deadline = progress(), time.monotonic() + timeout
+    asked = time.thread_time()
     while not (value := condition()):
         if (now := progress()) != reached:
             reached, deadline = now, time.monotonic() + timeout
         assert time.monotonic() < deadline, f"still false after {timeout} s\n{describe()}"
-        time.sleep(pause)
+        # A costly condition must not take the processor from what it is waiting for.
+        time.sleep(pause and max(pause, min(10 * (time.thread_time() - asked), 0.2)))
+        asked = time.thread_time()
     return value
 
 
@@ -49,6 +54,13 @@ def sized(name, quick, full):
     return pytest.mark.parametrize(name, [quick, pytest.param(full, marks=pytest.mark.slow)])
 
 
+def _may_fork(arguments, env):
+    """Green pools must come before all imports, and benchmarks measure the start too."""
+    is_celery = tuple(arguments[: len(_CELERY)]) == _CELERY
+    is_plain = {"gevent", "eventlet", "flower"}.isdisjoint(arguments)
+    return is_celery and is_plain and {"TEST_TIMINGS", "PYTEST_CURRENT_TEST"} <= env.keys()
+
+
 class Process:
     """A Python command in a process group of its own."""
 
@@ -56,16 +68,20 @@ class Process:
         self.name = name
         self._log = folder / f"{name}.log"
         self._ready = folder / f"{name}.ready"
+        env = {**env, "TEST_READY": str(self._ready)}
         with self._log.open("w") as log:
-            self.popen = subprocess.Popen(
-                [sys.executable, *arguments],
-                cwd=ROOT,
-                env={**env, "TEST_READY": str(self._ready)},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            if _may_fork(arguments, env):
+                self.popen = Forked(arguments[len(_CELERY) :], ROOT, env, self._log)
+            else:
+                self.popen = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    cwd=ROOT,
+                    env=env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,
+                )
 
     @property
     def log(self):
@@ -142,7 +158,7 @@ class Deployment:
     def celery(self, *arguments, name=None, **config):
         """Start a ``celery`` command. Keywords are settings for that process alone."""
         name = name or f"{arguments[0]}{next(self._numbers)}"
-        return self._python(name, "-m", "tests.support.cli", "-A", APP, *arguments, **config)
+        return self._python(name, *_CELERY, "-A", APP, *arguments, **config)
 
     def script(self, source, **config):
         """Run Python that has the app as `app` and its tasks, and return what it printed."""
