@@ -105,6 +105,19 @@ def test_a_worker_that_was_racing_keeps_only_its_prefetch_when_tasks_turn_slow(
     assert sorted(deployment.ran("start")) == list(range(400))
 
 
+def test_a_lone_worker_that_has_handed_back_its_reserve_asks_for_more(deployment, tmp_path):
+    """With no heartbeats, no other message comes to make it look."""
+    deployment.configure(task_acks_late=True)
+    for key in range(400):
+        deployment.send("work", key, 0, str(tmp_path / "gate") if key == 300 else None)
+    deployment.worker("--without-heartbeat", "--without-gossip", concurrency=1)
+    deployment.wait_for_count(301, "start")
+    deployment.wait_for(lambda: deployment.size() == 100 - 4)
+    (tmp_path / "gate").touch()
+    deployment.wait_for_count(400, timeout=20)
+    assert deployment.ran("start") == list(range(400))
+
+
 def test_workers_that_race_for_bursts_run_each_task_once_and_leave_nothing(deployment):
     workers = deployment.workers(3)
     for total in range(100, 501, 100):

@@ -137,7 +137,7 @@ class Receiver:
             if self._table.settle(delivery):
                 self._keeper.settle([delivery.key])
                 self._lend()
-            is_waiting = self._table.window.buffered > 0
+            is_waiting = self._table.window.awaits_consumer
         if is_waiting:
             self._wake()
 

@@ -34,6 +34,11 @@ class Window:
         return 0 < self.limit <= self.delivered
 
     @property
+    def awaits_consumer(self) -> bool:
+        """Whether nothing more will come until the consumer asks for a message."""
+        return self.buffered > 0 or not self._asked
+
+    @property
     def excess(self) -> int:
         """How many of the buffered messages are past the limit."""
         return min(self.buffered, self.buffered + self.delivered - self.limit) if self.limit else 0
