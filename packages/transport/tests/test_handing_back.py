@@ -89,7 +89,7 @@ def test_a_cancelled_consumer_s_messages_go_to_others_while_it_stays_connected(c
 
 
 @pytest.mark.parametrize("other", ["US.{}", "{}", "{}_"])
-@pytest.mark.parametrize("ours", [0, 2])
+@pytest.mark.parametrize("ours", [0, 2, 4])
 def test_queues_whose_names_the_server_trims_alike_have_their_own_sizes(connect, name, other, ours):
     queues = [Queue(f"EU.{name}"), Queue(other.format(name))]
     publish(connect(), queues[0], ours)

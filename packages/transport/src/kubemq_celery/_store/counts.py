@@ -179,5 +179,5 @@ def _look(visitor: Visitor, queue: str, channel: str) -> int | None:
 
         if len(set(fits := fitting())) > 1:
             reader.add_pad()  # The one that grows is ours.
-            fits = [each for each in fitting() if each not in fits]
+            fits = list(Counter(fitting()) - Counter(fits))
         return max(fits[0].waiting - reader.pads, 1) if fits else None
