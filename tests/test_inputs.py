@@ -17,6 +17,7 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.names import channel_name
 from kubemq_celery_common.settings import Settings
 from tests.support.commands import ask
+from tests.support.deployment import after
 
 ODD = [
     None,
@@ -176,6 +177,7 @@ def test_the_first_task_protocol_is_understood(deployment, serializer):
     with pytest.raises(Refused, match="No queue is bound"):
         deployment.send("work", "lost", exchange=deployment.name("none"), routing_key="x")
     late = deployment.send("work", "late", expires=0.2)
+    deployment.wait_for(after(0.2))
     deployment.worker()
     deployment.wait_for(lambda: late.state == "REVOKED")
 

@@ -7,6 +7,7 @@ from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
 from kubemq_celery_common import Refused
+from tests.support.deployment import after
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,7 @@ def test_other_queues_keep_the_order_and_the_priority(deployment):
 def test_a_task_past_its_expires_is_revoked(deployment):
     deployment.configure(result_backend=deployment.url)
     result = deployment.send("work", "late", expires=0.5)
+    deployment.wait_for(after(0.5))
     deployment.worker()
     deployment.wait_for(lambda: result.state == "REVOKED")
     assert deployment.ran("start") == []
