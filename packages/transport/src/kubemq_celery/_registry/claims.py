@@ -97,7 +97,8 @@ class Claims:
             with self._lock:
                 for each in claims:
                     self._held.pop(each.record.subject, None)
-            self._changed.set()
+            if claims:  # Another of this process's threads may want one, and has found it held.
+                self.member.wake()
 
     @contextlib.contextmanager
     def borrow(self, subject: str, stopping: Callable[[], bool] = bool) -> Iterator[Claim]:
