@@ -49,16 +49,17 @@ def _drain(
     stopping: Callable[[], bool],
 ) -> None:
     """Copy each message of a channel. From `first` on, its sequence numbers have no gaps."""
-    end = pad(name, new_id())
-    client.send_repeatable(*(pad(name) for _ in range(_FILLERS)), end)
+    places = {new_id(): place for place in range(_FILLERS)}
+    client.send_repeatable(*(pad(name, each) for each in places))
+    # Any one of those tells where they begin, which is where the rest ends. They need not all show.
+    end = 0
     seen: set[int] = set()
     count = client.most_in_a_read()
     last_shown = last_news = time.monotonic()
-    reached_end = is_hidden = False
+    is_hidden = False
     while not stopping():
-        if time.monotonic() > QUIET_SECONDS + min(
-            last_shown, last_news + _HOPELESS * QUIET_SECONDS
-        ):
+        quiet_since = min(last_shown, last_news + _HOPELESS * QUIET_SECONDS)
+        if time.monotonic() > quiet_since + QUIET_SECONDS:
             return
         try:
             if shown := client.peek(name, count):
@@ -75,10 +76,10 @@ def _drain(
             copy([each for each in news if not is_pad(each)])
             seen.update(each.sequence for each in news)
             last_news = time.monotonic()
-        reached_end = reached_end or any(each.id == end.id for each in shown)
-        if reached_end and first and not gaps(((each, each) for each in seen), first):
+        end = end or next((e.sequence - places[e.id] for e in shown if e.id in places), 0)
+        if end and first and not gaps(((e, e) for e in {*seen, end} if e <= end), first):
             return
-        if reached_end and not is_hidden and len(shown) < count:
+        if end and not is_hidden and len(shown) < count:
             try:
                 Channel(client, name, expiring=False).steady_head()
             except DeadReader:
