@@ -174,13 +174,15 @@ def main(about, *functions):
     measures = {each.__name__: each for each in functions}
     parser = argparse.ArgumentParser(description=about.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=list(measures), type=str.lower)
+    parser.add_argument("--profile", choices=["community", "current"], default="community")
     options = parser.parse_args()
     if not (binary := os.environ.get("KUBEMQ_SERVER_BIN")):
         parser.error("set KUBEMQ_SERVER_BIN to the path of a KubeMQ server")
     for name in options.only or measures:
+        settings = getattr(measures[name], "server", {})
         with (
             tempfile.TemporaryDirectory() as folder,
-            KubeMQProcess(binary, **getattr(measures[name], "server", {})) as server,
+            KubeMQProcess(binary, profile=options.profile, **settings) as server,
             contextlib.closing(Deployment(server.url, "", Path(folder))) as deployment,
         ):
             measures[name](deployment, server)
