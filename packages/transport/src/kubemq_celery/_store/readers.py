@@ -122,9 +122,10 @@ class QueueReader(Reader):
 
     def _ask_for_losses(self) -> None:
         """The community server counts what it has deleted, but only until the next read."""
-        if self.client.depths([self.channel]).get(self.channel) == Depth(0):
+        if (depth := self.client.depths([self.channel]).get(self.channel)) == Depth(0):
             self.add_pad()  # It leaves out a channel whose messages have all aged out.
-        if (depth := self.client.depths([self.channel]).get(self.channel)) and depth.dropped:
+            depth = self.client.depths([self.channel]).get(self.channel)
+        if depth and depth.dropped:
             self.on_gap(depth.dropped)
 
     def _position(self, sequence: int) -> Record:
