@@ -36,7 +36,7 @@ _MOST = 1024
 #: puts that off for a whole period. A pause of varying length lets other messages come first.
 _PAUSE = 0.15, 1.15
 #: A salvage is over after this many of a dead take's periods with nothing new, or this many if
-#: some message is known to be missing.
+#: some message may be missing.
 _QUIET_PERIODS, _HOPELESS_PERIODS = 3, 30
 
 
@@ -86,7 +86,9 @@ class Salvage:
         sequences, quiet = [each.sequence for each in page], now - self._found_at
         self._repeats = self._repeats + 1 if page and sequences == self._last_page else 0
         self._last_page = sequences
-        periods = _HOPELESS_PERIODS if self._progress.missing else _QUIET_PERIODS
+        # Nothing tells whether a journal's oldest entry has shown, and an offer shows only some.
+        may_lack = self._progress.missing or not self._own_name
+        periods = _HOPELESS_PERIODS if may_lack else _QUIET_PERIODS
         # A take would remove a message that is still to be found, so it waits until none can be.
         is_complete = now - self._began > timings.dead_take and not self._progress.missing
         may_take = quiet > (timings.rounds if is_complete else timings.dead_take)
