@@ -56,7 +56,9 @@ def test_a_deploy_removed_a_task(deployment, follow):
     deployment.send("work", "kept", countdown=3600)
     deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 1)
     assert removed.id in follow("A deploy removed a task")[0]
-    assert (deployment.size("kombu.dead-letters"), deployment.counts().scheduled) == (0, 1)
+    # The worker's renewer may have a pad on that queue just now.
+    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 0)
+    assert deployment.counts().scheduled == 1
 
 
 def test_a_queue_backs_up(deployment, follow, tmp_path):
