@@ -118,6 +118,15 @@ def test_a_lone_worker_that_has_handed_back_its_reserve_asks_for_more(deployment
     assert deployment.ran("start") == list(range(400))
 
 
+def test_a_lone_worker_keeps_the_order_while_it_races_and_stalls_by_turns(deployment):
+    deployment.configure(task_acks_late=True)
+    for key in range(500):
+        deployment.send("work", key, 0.5 if key % 160 in (99, 129, 159) else 0)
+    deployment.worker(concurrency=1)
+    deployment.wait_for_count(500)
+    assert deployment.ran("start") == list(range(500))
+
+
 def test_workers_that_race_for_bursts_run_each_task_once_and_leave_nothing(deployment):
     workers = deployment.workers(3)
     for total in range(100, 501, 100):

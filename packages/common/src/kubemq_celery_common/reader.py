@@ -113,7 +113,7 @@ class Reader:
 
     def peek(self, most: int = PAGE) -> list[Message]:
         """Return some of the oldest messages, or none if the channel is empty."""
-        self._stop_watching()
+        self.stop_watching()
         pads_before, reached_end = self._peeker.pads_sent, False
         while not (reached_end and not self._own_pads):
             if page := self._read(most):
@@ -214,18 +214,18 @@ class Reader:
         if sequences == {each.sequence for each in doomed}:
             self._trusted, self.position = trusted, max(sequences)
 
+    def stop_watching(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.close()
+
     def close(self) -> None:
-        self._stop_watching()
+        self.stop_watching()
         self.finish()
 
     @property
     def _own_pads(self) -> int:
         return self._peeker.pads_sent - self._peeker.pads_removed
-
-    def _stop_watching(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch:
-            watch.close()
 
     def _read(self, most: int, found: list[Message] | None = None) -> list[Message]:
         """Look once. If that shows only pads and doubles, remove them and return nothing."""

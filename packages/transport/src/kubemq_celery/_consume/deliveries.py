@@ -52,7 +52,7 @@ class Deliveries:
         self.all[delivery] = None
         if delivery.channel in self.consumed:
             self._ready.append(delivery)
-            self.window.buffered += 1
+            self.window.arrived()
         else:
             self._lot(delivery.channel).append(delivery)
 
@@ -107,7 +107,7 @@ class Deliveries:
         if self.window.excess <= 0 or self._ready[-self.window.excess].arrived > moment:
             return []
         excess = [self._ready.pop() for _ in range(self.window.excess)]
-        self.window.buffered = len(self._ready)
+        self.window.return_excess()
         return self._take_out(excess[::-1])
 
     def clear(self) -> list[Delivery]:

@@ -236,12 +236,10 @@ class Receiver:
         now = time.monotonic()
         with self._lock:
             parked = self._table.parked_before(now - timings.pause)
-            is_quick = self._table.window.is_quick(now)
-            excess = [] if is_quick else self._table.excess_before(now - timings.beat / 2)
         try:
             self._hand_back(parked)
         finally:
-            self._hand_back(excess, to_front=True)
+            self._return_excess()
 
     # Credit
 
@@ -325,6 +323,21 @@ class Receiver:
         if envelope is None:
             self.settle(delivery)
         return envelope
+
+    def _return_excess(self) -> None:
+        now, window = time.monotonic(), self._table.window
+        with self._lock:
+            if window.is_quick(now) or self._credit.lent:  # A share on its way would overtake it.
+                return
+            excess = self._table.excess_before(now - timings.beat / 2)
+        try:
+            self._hand_back(excess, to_front=True)
+        finally:
+            for channel in {each.channel for each in excess}:
+                self._member.tell(self._node.claims.holder(channel), "returned", channel)
+            with self._lock:
+                window.is_returning = False
+                self._lend()
 
     def _hand_back(self, deliveries: list[Delivery], *, to_front: bool = False) -> None:
         """Return messages to their queues, through no fault of their own."""

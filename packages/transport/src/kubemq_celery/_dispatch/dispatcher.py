@@ -68,6 +68,7 @@ class Dispatcher:
         self._claims_are_due, self._next_beat = True, 0.0
         self._duty = Duty("dispatcher", self._step)
         self._member.handlers["want"] = self._on_want
+        self._member.handlers["returned"] = self._on_returned
         self._member.on_beat.append(self.review)
         self._duty.start()
 
@@ -88,6 +89,16 @@ class Dispatcher:
 
     def _on_want(self, sender: str, fields: Any, _: bytes) -> None:
         self._post(partial(self._take_in, sender, Want(*fields), self._member.heard_until))
+
+    def _on_returned(self, sender: str, channel: str, _: bytes) -> None:
+        self._post(partial(self._look_again, channel))
+
+    def _look_again(self, channel: str) -> None:
+        """Messages have gone back to a queue's front, and a watch could tell of them too late."""
+        if source := self._sources.get(channel):
+            for reader in source.readers.values():
+                reader.stop_watching()
+            self._active[channel] = None
 
     def _post(self, job: Callable[[], object]) -> None:
         self._mail.append(job)

@@ -5,7 +5,8 @@ the prefetch limit, and also follows demand: it opens only once a consumer has a
 and found none, and it widens from one as the consumer keeps coming back.
 
 Asking for messages takes longer than running an empty task. So a consumer that is allowed to may
-reserve past its limit, for as long as its messages are settled within milliseconds.
+reserve past its limit, for as long as its messages are settled within milliseconds. It hands that
+excess back when they are not, and no later message may then overtake those.
 """
 
 from collections import deque
@@ -24,6 +25,10 @@ class Window:
     #: Taken and not yet passed to a consumer, and passed on but not yet settled.
     buffered: int = 0
     delivered: int = 0
+    #: Whether its excess is on the way back to the queue.
+    is_returning: bool = False
+    #: How many of those it has yet to get again. A second excess would have to wait behind them.
+    _returned: int = 0
     _width: int = 1
     _asked: bool = False
     _served: bool = False
@@ -44,14 +49,14 @@ class Window:
         return min(self.buffered, self.buffered + self.delivered - self.limit) if self.limit else 0
 
     def room(self) -> int:
-        room = self._width - self.buffered if self._asked else 0
+        room = self._width - self.buffered if self._asked and not self.is_returning else 0
         if self.limit:
             room = min(room, self.limit - self.buffered - self.delivered)
         return max(room, 0)
 
     def extra(self, now: float) -> int:
         """Return the room past the limit, once filling it would double what is buffered."""
-        if not self.is_quick(now):
+        if not self.is_quick(now) or self._returned or self.is_returning:
             return 0
         ahead = min(len(self._settled_at), self.max_batch)
         extra = ahead + self.limit - self.buffered - self.delivered - self.room()
@@ -61,6 +66,14 @@ class Window:
         while self._settled_at and self._settled_at[0] < now - _RECENT:
             self._settled_at.popleft()
         return 0 < _TURNOVERS * self.limit <= len(self._settled_at)
+
+    def arrived(self) -> None:
+        self.buffered += 1
+        self._returned = max(self._returned - 1, 0)
+
+    def return_excess(self) -> None:
+        self._returned, self.is_returning = self.excess, True
+        self.buffered -= self._returned
 
     def served(self) -> None:
         self.buffered -= 1
