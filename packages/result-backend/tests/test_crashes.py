@@ -34,7 +34,7 @@ def short_waits(monkeypatch, request):
     monkeypatch.setattr(log, "GRACE", 0.2)
     monkeypatch.setattr(claims, "SECONDS", 2.0)
     if not request.node.get_closest_marker("slow"):
-        monkeypatch.setattr(salvage, "QUIET_SECONDS", 4.5)
+        monkeypatch.setattr(salvage, "PERIOD", 2.25)
     yield
     for thread in threading.enumerate():
         if thread.name == "kubemq-salvage":

@@ -28,7 +28,7 @@ PAD_SECONDS = 2
 #: after this many seconds, and this long for each message.
 _PATIENCE, _PER_MESSAGE = 0.06, 0.0002
 #: The deadline of a peek allows for a reply of this size.
-_LARGEST_REPLY = 32 * 2**20
+LARGEST_REPLY = 32 * 2**20
 #: A read begins with at most this many pads.
 _MOST_GROWTH = 64
 #: A channel that shows a different oldest message this many times in a row has a dead reader.
@@ -194,7 +194,7 @@ class Channel:
         asked = count
         while True:
             asked = min(asked, self._client.most_in_a_read())
-            call = self._client.start_peek(self.name, asked, _LARGEST_REPLY)
+            call = self._client.start_peek(self.name, asked, LARGEST_REPLY)
             if not call.wait(patience + 2 * self._client.round_trip() + asked * _PER_MESSAGE):
                 call.close()
                 return None, True

@@ -6,7 +6,7 @@ the salvager keeps a peek open, and copies whatever it is shown.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Set
 
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.errors import TooLarge
@@ -15,16 +15,19 @@ from kubemq_celery_common.reading import is_pad, pad
 
 from .._format.entries import new_id
 from .._format.packs import Listing, gaps, listings_in
-from .channel import Channel, DeadReader
+from .binders import SEARCH_WAIT
+from .channel import LARGEST_REPLY, Channel, DeadReader
 from .shard import Shard
 
-#: A dead reader that has shown nothing for this many seconds, or two offers, has nothing left.
-#: One offer shows only some of what it has, so it is not enough that nothing was new.
-QUIET_SECONDS = 250.0
-#: In case what has been copied cannot be removed, it ends after this many of those with no news.
-_HOPELESS = 15
+#: Within this many seconds, a dead reader of either kind offers all that it has.
+PERIOD = 125.0
+#: In case what has been copied cannot be removed, it ends after this many periods with no news.
+_HOPELESS = 30
 #: The server prefers a dead reader that has room to us, so we fill it with this many pads.
 _FILLERS = 64
+#: The ID of a pad by which the server notices that a dead take is full, after which it offers us
+#: all of that take's messages, and not half.
+_NUDGE = "nudge"
 
 
 def salvage(client: Client, old: Shard, new: Shard, stopping: Callable[[], bool]) -> None:
@@ -48,41 +51,57 @@ def _drain(
     first: int | None,
     stopping: Callable[[], bool],
 ) -> None:
-    """Copy each message of a channel. From `first` on, its sequence numbers have no gaps."""
+    """Copy each message of a channel. From `first` on, its sequence numbers should have no gaps.
+
+    Where those cannot show that nothing is left, it waits until each message has had two offers.
+    """
     places = {new_id(): place for place in range(_FILLERS)}
     client.send_repeatable(*(pad(name, each) for each in places))
     # Any one of those tells where they begin, which is where the rest ends. They need not all show.
-    end = 0
+    end, is_hidden = 0, False
     seen: set[int] = set()
-    count = client.most_in_a_read()
     last_shown = last_news = time.monotonic()
-    is_hidden = False
-    while not stopping():
-        quiet_since = min(last_shown, last_news + _HOPELESS * QUIET_SECONDS)
-        if time.monotonic() > quiet_since + QUIET_SECONDS:
-            return
-        try:
-            if shown := client.peek(name, count):
-                last_shown = time.monotonic()
-            # What has been copied would come round again and again, and crowd out the rest.
-            if shown and seen.issuperset(each.sequence for each in shown):
-                shown = client.take(name, len(shown))
-        except TooLarge:
-            if count == 1:
-                raise
-            count //= 2
-            continue
+    earliest = last_news + 2 * PERIOD
+    for shown, is_short in _offers(client, name, seen):
         if news := [each for each in shown if each.sequence not in seen]:
             copy([each for each in news if not is_pad(each)])
             seen.update(each.sequence for each in news)
-            last_news = time.monotonic()
+        now = time.monotonic()
+        last_shown, last_news = now if shown else last_shown, now if news else last_news
         end = end or next((e.sequence - places[e.id] for e in shown if e.id in places), 0)
         if end and first and not gaps(((e, e) for e in {*seen, end} if e <= end), first):
             return
-        if end and not is_hidden and len(shown) < count:
+        if end and is_short and not is_hidden:
             try:
                 Channel(client, name, expiring=False).steady_head()
             except DeadReader:
                 is_hidden = True
             else:
                 return
+        # A dead peek shows a part at a time, so it is not enough that nothing was new.
+        is_empty = now > min(last_shown + SEARCH_WAIT, last_news + _HOPELESS * PERIOD)
+        if stopping() or (is_empty and now > max(earliest, last_news + PERIOD)):
+            return
+
+
+def _offers(client: Client, name: str, seen: Set[int]) -> Iterator[tuple[list[Message], bool]]:
+    """Yield what each read shows, and whether there was room for more. `seen` has been copied."""
+    count = client.most_in_a_read()
+    peek = client.start_peek(name, count, LARGEST_REPLY)
+    try:
+        while True:
+            try:
+                shown = peek.messages()
+                # What has been copied would come round again and again, and crowd out the rest.
+                if shown and all(e.sequence in seen or e.id == _NUDGE for e in shown):
+                    shown = client.take(name, len(shown))
+            except TooLarge:
+                if count == 1:
+                    raise
+                count, shown = count // 2, []
+            if real := [each for each in shown if each.id != _NUDGE]:
+                client.send(pad(name, _NUDGE))
+            peek = client.start_peek(name, count, LARGEST_REPLY)  # Offers go on while we copy.
+            yield real, len(shown) < count
+    finally:
+        peek.close()
