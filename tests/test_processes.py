@@ -148,26 +148,27 @@ def test_processes_that_come_and_go_use_up_no_subscriptions_and_miss_no_record(d
 
 
 @pytest.fixture
-def report_of_200(kubemq_broker):
+def report_of(kubemq_broker):
     """With no QueuesInfo, a queue's first reader cannot tell whether others have read before it."""
-    return f"deleted {'up to ' * (kubemq_broker.profile == 'current')}200 unread"
+    return lambda count: f"deleted {'up to ' * (kubemq_broker.profile == 'current')}{count} unread"
 
 
 @pytest.mark.kubemq(max_messages=100)
-def test_tasks_that_the_store_drops_are_reported(deployment, report_of_200):
+def test_tasks_that_the_store_drops_are_reported(deployment, report_of):
     for key in range(300):
         deployment.send("work", key)
     _, findings = deployment.run("kubemq", "doctor")
-    assert report_of_200 in findings and "STORE_MAX_MESSAGES" in findings
+    assert report_of(200) in findings and "STORE_MAX_MESSAGES" in findings
 
 
-@pytest.mark.kubemq(max_messages=100)
-def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment, report_of_200):
-    for key in range(300):
-        deployment.send("work", key)
+@pytest.mark.kubemq(max_queue_bytes=550_000)
+def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment, report_of):
+    """Under a limit on the count, there would be no room for a pad, which would drop one more."""
+    for key in range(25):
+        deployment.send("work", key, headers={"ballast": "x" * 100_000})
     worker = deployment.worker()
-    deployment.wait_for(lambda: report_of_200 in worker.log)
-    assert sorted(entry["key"] for entry in deployment.wait_for_count(100)) == [*range(200, 300)]
+    deployment.wait_for(lambda: report_of(20) in worker.log)
+    assert sorted(entry["key"] for entry in deployment.wait_for_count(5)) == [*range(20, 25)]
 
 
 @pytest.mark.kubemq(only="fake", token="new")
