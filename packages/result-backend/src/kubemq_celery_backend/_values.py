@@ -52,7 +52,8 @@ class Values:
         body = b"" if doubtful else entry.body
         notice = Notice(entry.key, entry.id, entry.kind is Kind.FINAL, body)
         self._announcer.tell(notice, began, urgent=urgent)
-        self.log.tidy(entry.key)
+        if self.log.tidy(entry.key):
+            self._announcer.note_work()
 
     def copy(self, entry: Entry, *, outcome: bool) -> None:
         """Give a state that was written a channel of its own, if `result_layout` says so.

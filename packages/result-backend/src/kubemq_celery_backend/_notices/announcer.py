@@ -23,6 +23,9 @@ _GATHER, _GATHER_LONGER = 0.025, 0.1
 #: A caller who waits for each result needs four calls to cause the next. A write that follows
 #: sooner than that was waiting already, and this many of those make a writer busy until it rests.
 _CALLS_TO_REACT, _BUSY_AFTER = 3, 8
+#: A busy writer's urgent notices wait for this share of the time that it has been busy, within the
+#: two limits above. If its callers are waiting for those notices, it soon rests and begins anew.
+_SHARE_OF_BUSY_TIME = 0.1
 #: Seconds for which a fork waits for a call of our thread's to end.
 _FORK_PATIENCE = 0.02
 
@@ -37,7 +40,7 @@ class Announcer:
         self._lock = threading.Lock()  # guards the fields below
         self._gathered: list[Notice] = []
         self._sender: Background | None = None
-        self._last_write, self._haste = 0.0, 0
+        self._last_write, self._rested, self._haste = 0.0, 0.0, 0
         self._patience = _GATHER
 
     def tell(self, notice: Notice, write_began: float, *, urgent: bool) -> None:
@@ -47,20 +50,26 @@ class Announcer:
         with self._lock:
             now, idle = time.monotonic(), write_began - self._last_write
             if idle > _GATHER / 2:
-                self._haste = 0
+                self._rested, self._haste = now, 0
             elif self._haste < _BUSY_AFTER and (notice.final or not notice.body):
                 hasty = idle < _CALLS_TO_REACT * (now - write_began)
                 self._haste = max(self._haste + (1 if hasty else -1), 0)
             self._last_write = now
             busy = self._haste >= _BUSY_AFTER
             if busy or not urgent or self._gathered:
-                self._patience = _GATHER if urgent else _GATHER_LONGER
+                earned = max((now - self._rested) * _SHARE_OF_BUSY_TIME, _GATHER)
+                self._patience = min(earned, _GATHER_LONGER) if urgent else _GATHER_LONGER
                 self._gather(notice, hurry=urgent and not busy)
                 return
             behind = self._sender
         # A notice that the thread is sending just now must not be overtaken.
         with self.sending if behind else contextlib.nullcontext():
             self._publish([notice])
+
+    def note_work(self) -> None:
+        """Say that the writer has not been resting since its last write."""
+        with self._lock:
+            self._last_write = time.monotonic()
 
     def flush(self) -> None:
         """Send what has been gathered, and return when the thread has ended."""

@@ -67,16 +67,17 @@ class Log:
         """Like `append`, and then draw a number above all that were drawn on the key's shard."""
         return self._append(entry, draw=True)
 
-    def tidy(self, key: str) -> None:
-        """Do a writer's share of the packing. If that fails, nothing is lost by it."""
+    def tidy(self, key: str) -> bool:
+        """Do a writer's share of the packing, if any is due. Nothing is lost if that fails."""
         number = place_of(key).shard
-        if self._packing_due[number] >= 1:
+        if is_due := self._packing_due[number] >= 1:
             self._packing_due[number] = 0
             try:
                 with self._moving_if_dead(shard := self._shard(number)):
                     shard.tidy()
             except KubeMQError as error:
                 logger.warning("Results are stored, but packing them has to wait: %s", error)
+        return is_due
 
     def read(
         self, keys: Collection[str], since: float = math.inf, after: float = -math.inf

@@ -96,7 +96,7 @@ class Keeper:
         if keys:
             self._server.client.send(journal.note(self._channel, keys))
             with self._lock:
-                self._account.unnoted -= keys
+                self._account.noted(keys)
 
     def close(self) -> bool:
         """Return whether the journal is known to be empty, and to stay so."""
@@ -121,7 +121,7 @@ class Keeper:
         except Stranding as error:
             self._member.fail(error)  # The journal is the salvager's now.
         self._resting = True
-        duty.wait(_GATHER)
+        duty.sleep(_GATHER)
         self._resting = False
         if not self._account.unnoted:
             duty.wait(timings.beat)
@@ -144,7 +144,7 @@ class Keeper:
         return time.monotonic() + self._server.settings.server_retention / 4
 
     def _sweep_front(self, count: int) -> None:
-        """Remove spent bundles up to the first that is not, which writes nothing."""
+        """Remove that many spent bundles and notes, or fewer if one is not spent."""
         while count > 0 and not self._duty.stopping:
             self._reader.expect(count)
             page, spent, gone = self._reader.peek(count), [], []
@@ -159,7 +159,7 @@ class Keeper:
                     break
                 spent.append(message)
                 gone += keys
-                count -= bool(keys)
+            count -= len(spent)
             if spent:
                 self._reader.remove(spent)
                 self._reader.finish()

@@ -74,7 +74,7 @@ class Account:
         self.held: set[str] = set()
         #: The spent ones that no note names yet.
         self.unnoted: set[str] = set()
-        #: How much of one of the channel's bundles each message is.
+        #: How much of the channel's bundles and notes each message is.
         self._portions: dict[str, float] = {}
         self._strays: OrderedDict[str, None] = OrderedDict()
 
@@ -91,6 +91,11 @@ class Account:
         self.sizes.setdefault(key, 0)
         self.held.discard(key)
         self.unnoted.add(key)
+
+    def noted(self, keys: set[str]) -> None:
+        self.unnoted -= keys
+        for key in keys & self._portions.keys():
+            self._portions[key] += 1 / len(keys)
 
     def forget(self, keys: Iterable[str]) -> None:
         """These have left the channel. If any has not, it is a stray from now on."""
@@ -111,7 +116,7 @@ class Account:
         return state
 
     def spent_in_front(self) -> int:
-        """Count the spent bundles that are ahead of every held message."""
+        """Count the spent bundles that are ahead of every held message, and their notes."""
         spent = itertools.takewhile(lambda key: key not in self.held, self.sizes)
         return int(sum(self._portions.get(key, 0) for key in spent) + 1e-6)
 
