@@ -4,7 +4,7 @@ import bisect
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kubemq.grpc import kubemq_pb2 as pb
@@ -13,7 +13,7 @@ from . import _management, _wire, events, unary
 from ._link import Link, link_to, redialling
 from .copies import COPY_TAG
 from .errors import ConnectionFailed, KubeMQError, TimedOut, TooLarge
-from .messages import Depth, Limits, Message, ServerInfo
+from .messages import Depth, Limits, Message, ServerInfo, in_batches
 from .settings import Settings
 from .signals import uninterrupted
 
@@ -89,7 +89,7 @@ class Client:
         The community server now and then stores a batch and never answers, which it does not do
         for a single send. Prefer `send` where a timeout would cost more than the extra calls.
         """
-        for batch in _split(messages, min(_BATCH_BYTES, self.settings.max_send_size // 2)):
+        for batch in in_batches(messages, min(_BATCH_BYTES, self.settings.max_send_size // 2)):
             if len(batch) == 1:
                 self.send(batch[0])
                 continue
@@ -348,16 +348,3 @@ def _check_batch(batch: Iterable[Message], reply: Any) -> None:
         if not result.SentAt:
             # If its internal connection closes halfway, the server skips the rest with no error.
             raise ConnectionFailed(f"KubeMQ did not confirm a message on {message.channel!r}")
-
-
-def _split(messages: Iterable[Message], limit: int) -> Iterator[list[Message]]:
-    batch: list[Message] = []
-    size = 0
-    for message in messages:
-        if batch and size + len(message.body) > limit:
-            yield batch
-            batch, size = [], 0
-        batch.append(message)
-        size += len(message.body)
-    if batch:
-        yield batch

@@ -28,7 +28,7 @@ def tag_after(key: str) -> str:
     return f"/{hashlib.blake2b(key.encode(), digest_size=10).hexdigest()}"
 
 
-def moved(message: Message, channel: str) -> Message:
+def moved(message: Message, channel: str, key: str = "") -> Message:
     """Return the copy with which to move a stored message to the tail of a channel."""
-    tags = {**message.tags, COPY_TAG: tag_after(key_of(message))}
+    tags = {**message.tags, COPY_TAG: tag_after(key or key_of(message))}
     return Message(channel, message.body, tags, message.metadata)

@@ -1,9 +1,10 @@
 """What the client sends and returns, as plain values."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-__all__ = ["Depth", "Limits", "Message", "ServerInfo"]
+__all__ = ["Depth", "Limits", "Message", "ServerInfo", "in_batches"]
 
 
 @dataclass(slots=True)
@@ -22,6 +23,20 @@ class Message:
     #: Set by the server: the place in the channel, and when it was stored, by the server's clock.
     sequence: int = 0
     timestamp: float = 0.0
+
+
+def in_batches(messages: Iterable[Message], limit: int) -> Iterator[list[Message]]:
+    """Unless it has only one message, the bodies of a batch stay within `limit` bytes."""
+    batch: list[Message] = []
+    size = 0
+    for message in messages:
+        if batch and size + len(message.body) > limit:
+            yield batch
+            batch, size = [], 0
+        batch.append(message)
+        size += len(message.body)
+    if batch:
+        yield batch
 
 
 class ServerInfo(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from kubemq_celery_common.events import pack, unpack
 from kubemq_celery_common.formats import Format
-from kubemq_celery_common.messages import Message
+from kubemq_celery_common.messages import Message, in_batches
 
 from .._model import envelope as env
 from .._model.journal import identity
@@ -16,15 +16,7 @@ _BUNDLE_BYTES = 2**20
 
 def bundled(channel: str, entries: Iterable[Message]) -> Iterator[tuple[Message, int]]:
     """Yield bundles, each with the number of its entries."""
-    part: list[Message] = []
-    size = 0
-    for entry in entries:
-        if part and size + len(entry.body) > _BUNDLE_BYTES:
-            yield Message(channel, pack(part), metadata=_BUNDLE.label), len(part)
-            part, size = [], 0
-        part.append(entry)
-        size += len(entry.body)
-    if part:
+    for part in in_batches(entries, _BUNDLE_BYTES):
         yield Message(channel, pack(part), metadata=_BUNDLE.label), len(part)
 
 

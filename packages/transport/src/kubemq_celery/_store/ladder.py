@@ -4,7 +4,7 @@ import bisect
 import time
 
 from kubemq_celery_common.client import Client
-from kubemq_celery_common.copies import COPY_TAG, moved, tag_after
+from kubemq_celery_common.copies import moved
 from kubemq_celery_common.messages import Message
 
 from .._model import envelope as env
@@ -66,9 +66,8 @@ def _stepped(message: Message, rung: str) -> Message:
 
 def _arrived(message: Message, queue: str) -> Message:
     """Two movers can send a message down by different rungs, and it must still have one key."""
-    copy = moved(message, env.ready_channel(queue, message))
+    copy = moved(message, env.ready_channel(queue, message), env.first_key(message))
     copy.tags.pop(env.FIRST_KEY, None)
-    copy.tags[COPY_TAG] = tag_after(env.first_key(message))
     return copy
 
 
