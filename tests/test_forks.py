@@ -1,5 +1,6 @@
 """Forked and green processes."""
 
+import os
 import re
 import subprocess
 import sys
@@ -54,6 +55,34 @@ for _ in range(12):
 print(statuses, flush=True)
 os._exit(0)
 """
+
+WAITS_IN_A_CALL = """
+import pathlib, sys, threading, time
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.settings import Settings
+
+client = Client(Settings.read(sys.argv[1], {}))
+(thread := threading.Thread(target=client.peek, args=[sys.argv[2]])).start()
+place = pathlib.Path(f"/proc/self/task/{thread.native_id}/wchan")
+try:
+    while True:
+        print(place.read_text())
+        time.sleep(0.01)
+except OSError:
+    thread.join()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has epoll")
+def test_a_call_does_not_wait_in_an_engine_that_a_child_would_inherit(kubemq_url, kubemq_prefix):
+    def places(**variables):
+        env = {key: value for key, value in os.environ.items() if key != "GRPC_EXPERIMENTS"}
+        command = [sys.executable, "-c", WAITS_IN_A_CALL, kubemq_url, kubemq_prefix + "empty"]
+        return subprocess.check_output(command, env=env | variables, text=True)
+
+    if "poll" not in places(GRPC_EXPERIMENTS=""):
+        pytest.skip("this kernel does not say where a thread waits, or gRPC has changed")
+    assert "poll" not in places()
 
 
 def test_children_forked_while_a_thread_waits_are_not_aborted(kubemq_url, kubemq_prefix):

@@ -5,6 +5,7 @@ distributions may import, and keep working for as long as this one's minor versi
 Importing this package does not import gRPC.
 """
 
+from . import _forks
 from .errors import (
     AuthenticationFailed,
     ConfigurationError,
@@ -24,3 +25,5 @@ __all__ = [
     "Refused",
     "sanitize_queue_name",
 ]
+
+_forks.configure_grpc()

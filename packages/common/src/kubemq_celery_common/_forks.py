@@ -1,9 +1,12 @@
-"""Keeping gRPC from aborting a child that was forked while another thread was waiting in a call.
+"""Keeping gRPC from aborting or hanging a child that was forked during another thread's call.
 
-gRPC's epoll engine remembers the waiting thread by an address on its stack, and the child inherits
-that. glibc gives the same stack to one of the child's new threads, and gRPC aborts when that thread
-waits at the same address. glibc does not reuse a stack that is too small, so the child asks for a
-little more.
+By default, threads that wait in calls share one epoll engine, whose locks and waiters a child
+inherits as they are. gRPC has a newer way to wait, which shares nothing, and we turn that on.
+
+That comes too late if the program has used gRPC before it imports us. Then the most common fault is
+still avoided. The engine remembers a waiting thread by an address on its stack, glibc gives the
+same stack to one of the child's threads, and gRPC aborts when that one waits at the same address.
+glibc does not reuse a stack that is too small, so the child asks for a little more.
 """
 
 import functools
@@ -12,6 +15,13 @@ import sys
 import threading
 
 _USUAL_STACK = 8 * 2**20
+
+
+def configure_grpc() -> None:
+    """gRPC reads these when it is imported, or in newer releases when its first channel is made."""
+    os.environ.setdefault("GRPC_EXPERIMENTS", "pollset_alternative")
+    # At its default level, it writes a harmless line for each fork made while a stream is open.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 @functools.cache

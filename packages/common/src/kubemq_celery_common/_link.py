@@ -40,10 +40,6 @@ T = TypeVar("T")
 
 _TICK = 0.5
 
-# At its default level, gRPC writes a harmless line to stderr for each fork made while a stream
-# is open. It reads this when its first channel is made.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-
 # A forked child leaves its parent's entries alone: freeing them would run gRPC's clean-up on
 # the parent's sockets.
 _links: dict[tuple[int, Settings], "Link"] = {}
