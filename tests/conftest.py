@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from kubemq_celery._maintenance import standby
 from kubemq_celery_common.timings import timings
 from tests.support import pace
 from tests.support.deployment import Deployment
@@ -13,6 +14,19 @@ def short_waits():
     timings.shorten(pace.FACTOR)
     yield
     timings.shorten(1)
+
+
+@pytest.fixture(autouse=True)
+def stop_standbys():
+    """A standby starts threads at times of its own, and would go on dialling a test's broker."""
+
+    def stop():
+        for each in standby._standbys.copy().values():
+            each.stop()
+
+    yield stop
+    stop()
+    standby._standbys.clear()
 
 
 @pytest.fixture

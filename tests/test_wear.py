@@ -1,7 +1,7 @@
 """What is kept on the server, and in a process, does not grow with starts, probes or time."""
 
 import gc
-import os
+import multiprocessing
 import threading
 import uuid
 from collections import Counter
@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 from kombu import Connection, Queue
 
-from kubemq_celery._maintenance import standby
 from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.events import store_client_id
 from kubemq_celery_common.settings import Settings
 from tests.support.deployment import after, sized
+from tests.support.probe import publish_and_ping
 from tests.support.proxy import Proxy
 
 
@@ -37,12 +37,12 @@ def reconnect(deployment, proxy):
 
 
 def probe(deployment, proxy):
-    """A new process, which publishes a task and pings a worker."""
-    if not (pid := os.fork()):
-        app = deployment.new_app()
-        app.send_task("add", [1, 2])
-        os._exit(not app.control.ping(limit=1, timeout=30))
-    assert os.waitpid(pid, 0)[1] == 0
+    """This process may be running the broker, so the probe is forked from another."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([publish_and_ping.__module__])
+    (process := context.Process(target=publish_and_ping, args=[deployment.config])).start()
+    process.join()
+    assert process.exitcode == 0
 
 
 def temporary_queue(deployment, proxy):
@@ -92,7 +92,7 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
 
 
 def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(
-    deployment, own_broker, request
+    deployment, own_broker, stop_standbys
 ):
     deployment.configure(result_backend="rpc://")
     deployment.worker(pool="solo")
@@ -110,10 +110,7 @@ def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(
         threading.Thread(target=ask, args=[number, done := threading.Event()]).start()
         assert done.wait(60)
         if number == 2:
-            # Standbys, those of earlier tests too, start threads at times of their own.
-            for each in standby._standbys.copy().values():
-                each.stop()
-            request.addfinalizer(standby._standbys.clear)
+            stop_standbys()
             threads, channels = ours(), own_broker.stored_channels()
     more_threads = ours() - threads
     release.set()

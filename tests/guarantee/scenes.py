@@ -16,16 +16,23 @@ from tests.support.interposer import Interposer
 from .trial import QUEUE, lead
 
 
-def hold(trial, count, **options):
+def receive(trial, count, **options):
     trial.send(count)
     consumer = trial.consume(**options)
     trial.drain_until(lambda: len(trial.held) == count)
     return consumer
 
 
+def hold(trial, count, **options):
+    """A death before the take has ended would be a fault at two steps."""
+    consumer = receive(trial, count, **options)
+    wait_until(lambda: not trial.size())
+    return consumer
+
+
 def taking(trial):
     trial.arm()
-    hold(trial, 3)
+    receive(trial, 3)
 
 
 def dispatching_for_another(trial):

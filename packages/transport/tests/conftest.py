@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from kombu import Connection
 
-import kubemq_celery  # noqa: F401
+from kubemq_celery._maintenance import standby
 from kubemq_celery_common.timings import timings
 
 
@@ -12,6 +12,19 @@ def short_waits():
     timings.shorten(0.4)
     yield
     timings.shorten(1)
+
+
+@pytest.fixture(autouse=True)
+def stop_standbys():
+    """A standby starts threads at times of its own, and would go on dialling a test's broker."""
+
+    def stop():
+        for each in standby._standbys.copy().values():
+            each.stop()
+
+    yield stop
+    stop()
+    standby._standbys.clear()
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import threading
 import pytest
 from kombu import Queue
 
-from kubemq_celery._maintenance import standby
 from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
@@ -99,15 +98,14 @@ def test_queues_whose_names_the_server_trims_alike_have_their_own_sizes(connect,
     assert drain(connect(), queues[1], 5) == list(range(5))
 
 
-def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(connect, name, request):
+def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(
+    connect, name, stop_standbys
+):
     def ours():
         return {each for each in threading.enumerate() if each.name.startswith("kubemq-")}
 
     publish(connect(), Queue(name), 1)
-    # Standbys, those of earlier tests too, start threads at times of their own.
-    for each in standby._standbys.copy().values():
-        each.stop()
-    request.addfinalizer(standby._standbys.clear)
+    stop_standbys()
     started = []
     for count in (1, 6):
         connection = connect()
