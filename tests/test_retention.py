@@ -39,7 +39,9 @@ def keys_on(deployment, queue):
 
 @brief("retention_seconds", 18)
 @pytest.mark.parametrize("keeper", ["workers", "upkeep", "a producer"])
-def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, seconds):
+def test_an_unserved_queue_outlasts_the_retention_in_order(
+    deployment, keeper, seconds, stop_standbys
+):
     unserved, bare, dead = map(deployment.name, ("unserved", "bare", "dead"))
     deployment.configure(broker_transport_options={"server_retention": seconds})
     if keeper == "workers":
@@ -69,6 +71,7 @@ def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, s
     )
 
     assert [each.stop() for each in keepers] == [0] * len(keepers)
+    stop_standbys()
     assert "deleted" not in deployment.logs()
     assert keys_on(deployment, unserved) == [80, *range(80)]
     assert [keys_on(deployment, each) for each in (bare, dead)] == [["undeclared"], ["letter"]]

@@ -5,10 +5,12 @@ import threading
 import pytest
 from kombu import Queue
 
+from kubemq_celery._consume.receiver import Receiver
 from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
+from kubemq_celery_common.timings import timings
 
 
 def publish(connection, queue, count):
@@ -96,6 +98,26 @@ def test_queues_whose_names_the_server_trims_alike_have_their_own_sizes(connect,
     sizes = [each(connect()).queue_declare(passive=True).message_count for each in queues]
     assert sizes == [ours, 5]
     assert drain(connect(), queues[1], 5) == list(range(5))
+
+
+def test_what_a_polling_read_has_asked_for_is_not_handed_back_under_it(connect, name, monkeypatch):
+    publish(connection := connect(), Queue(name), 10)
+    timings.pause, give_up = 0, Receiver.give_up
+
+    def give_up_late(receiver, channel):
+        """Wake only after the keeper has had a look at what is parked."""
+        if receiver.report()[1]:
+            receiver._keeper.chores.append((looked := threading.Event()).set)
+            assert looked.wait(60)
+        return give_up(receiver, channel)
+
+    queue = Queue(name)(connection)
+    got = [queue.get(no_ack=True).payload]
+    with monkeypatch.context() as patch:
+        patch.setattr(Receiver, "give_up", give_up_late)
+        got.append(queue.get(no_ack=True).payload)
+    got += [each.payload for each in iter(lambda: queue.get(no_ack=True), None)]
+    assert got == list(range(10))
 
 
 def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(

@@ -12,6 +12,7 @@ Each is in the journal from before it arrives until after it is settled.
 
 import time
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass
 
 from kubemq_celery_common.messages import Message
@@ -97,9 +98,9 @@ class Deliveries:
             self.window.settled(time.monotonic())
         return True
 
-    def parked_before(self, moment: float) -> list[Delivery]:
-        """Take out what has waited for a consumer since then."""
-        old = [channel for channel, (since, _) in self._parked.items() if since <= moment]
+    def parked_before(self, moment: float, awaited: Container[str]) -> list[Delivery]:
+        """Take out what has waited for a consumer since then, unless its queue is `awaited`."""
+        old = [c for c, (since, _) in self._parked.items() if since <= moment and c not in awaited]
         return self._take_out([each for channel in old for each in self._parked.pop(channel)[1]])
 
     def excess_before(self, moment: float) -> list[Delivery]:

@@ -43,6 +43,8 @@ class Receiver:
         #: Every queue that it has read, by its channel, and those that it has polled.
         self._specs: dict[str, QueueSpec] = {}
         self._polled: set[str] = set()
+        #: What arrives for a polling read must not be handed back before the read wakes.
+        self._awaited: Counter[str] = Counter()
         self._next_beat = 0.0
         node.attach(self)
 
@@ -235,7 +237,7 @@ class Receiver:
     def do_chores(self) -> None:
         now = time.monotonic()
         with self._lock:
-            parked = self._table.parked_before(now - timings.pause)
+            parked = self._table.parked_before(now - timings.pause, self._awaited)
         try:
             self._hand_back(parked)
         finally:
@@ -280,8 +282,14 @@ class Receiver:
         return next(filter(None, found), None)
 
     def _fetch_one(self, channel: str) -> Delivery | None:
-        self._fetch(channel, 1)
-        return self._buffered(channel)
+        with self._lock:
+            self._awaited[channel] += 1
+        try:
+            self._fetch(channel, 1)
+            return self._buffered(channel)
+        finally:
+            with self._lock:
+                self._awaited -= Counter([channel])
 
     def _fetch(self, channel: str, count: int) -> None:
         """Have a queue's dispatcher send up to `count` messages, and wait until it has."""

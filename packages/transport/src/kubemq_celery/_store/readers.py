@@ -71,6 +71,7 @@ class QueueReader(Reader):
         self._confirm()
 
     def on_gap(self, count: int) -> None:
+        self._confirm()  # They may have gone to a reader that took over from this one.
         loss = Record("loss", self.own_name, (count, self._position_is_a_guess))
         self._position_is_a_guess = False
         logger.warning("KubeMQ deleted %s. %s", describe_loss(loss), LOSS_REMEDY)
