@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from kubemq_celery._consume import replies
 from kubemq_celery._maintenance import standby
 from kubemq_celery_common.timings import timings
 from tests.support import pace
@@ -27,6 +28,15 @@ def stop_standbys():
     yield stop
     stop()
     standby._standbys.clear()
+
+
+@pytest.fixture(autouse=True)
+def stop_awaiting_replies():
+    """That thread lasts as long as its process, and could reach a later test's broker."""
+    yield
+    for each in replies._all.copy().values():
+        each._stop()
+    replies._all.clear()
 
 
 @pytest.fixture

@@ -119,7 +119,7 @@ def test_a_publish_raises_while_the_broker_is_down_and_works_after(deployment, o
         deployment.send("add", 1, 2)
     own_broker.start()
     deployment.send("add", 1, 2)
-    assert deployment.size() == 2
+    deployment.wait_for_size(2)
 
 
 def test_workers_and_producers_fail_over(deployment, kubemq_address):

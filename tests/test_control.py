@@ -35,7 +35,7 @@ def test_control_commands_take_effect(deployment, pool):
 
     assert worker.wait() == 0
     assert deployment.ran() == ["kept"]
-    assert deployment.size(extra) == 1
+    deployment.wait_for_size(1, extra)
 
 
 def test_a_new_worker_learns_of_earlier_revocations(deployment):
@@ -70,8 +70,8 @@ def test_celery_purge_covers_priorities_and_scheduled_tasks(deployment):
     for priority in range(6):
         deployment.send("add", 1, 2, priority=priority)
     deployment.send("add", 1, 2, countdown=3600)
-    assert deployment.size() == 6
+    deployment.wait_for_size(6)
     status, output = deployment.run("purge", "-f")
     assert status == 0
     assert "Purged 7 messages" in output
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)

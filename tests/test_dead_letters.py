@@ -43,7 +43,8 @@ def test_by_default_what_is_rejected_unknown_or_undecodable_is_a_dead_letter(dep
     worker = deployment.worker(concurrency=1)
     deployment.wait_for_count(1)
     assert worker.stop() == 0
-    assert (deployment.ran("start"), deployment.size()) == (["rejected", "next"], 0)
+    deployment.wait_for_size(0)
+    assert deployment.ran("start") == ["rejected", "next"]
     letters = ask(deployment, "dead-letters", "list")
     assert sorted(each["task"] for each in letters) == ["reject", "removed.by.a.deploy", "work"]
 
@@ -108,7 +109,7 @@ def test_foreign_bodies_are_set_aside_once_and_the_worker_goes_on(deployment):
     assert worker.log.count("not a Kombu envelope") == len(bodies)
     letters = Reader(client, "kombu.dead-letters").pages()
     assert [each.body for page in letters for each in page] == bodies
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)
 
 
 def test_with_a_limit_of_one_a_task_kills_one_worker(deployment):

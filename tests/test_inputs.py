@@ -173,7 +173,7 @@ def test_the_first_task_protocol_is_understood(deployment, serializer):
         result_backend=deployment.url,
     )
     deployment.send("work", "far", countdown=3600)
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)
     with pytest.raises(Refused, match="No queue is bound"):
         deployment.send("work", "lost", exchange=deployment.name("none"), routing_key="x")
     late = deployment.send("work", "late", expires=0.2)
@@ -217,7 +217,7 @@ def test_purge_removes_and_counts_large_tasks_behind_small_ones(deployment):
     for size in [1] * 9 + [2 * 10**6] * 20:
         deployment.send("work", 0, headers={"padding": "x" * size})
     assert "Purged 29 messages" in deployment.run("purge", "-f")[1]
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)
 
 
 @pytest.mark.kubemq(only="fake", token="secret")

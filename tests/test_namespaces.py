@@ -76,7 +76,7 @@ def test_move_takes_namespaces_from_urls(deployment):
     assert (status, "leave out --to-namespace" in output) == (1, True)
     assert ask(deployment, "move", "--to", second) == moved
     deployment.configure(broker_url=second)
-    assert deployment.size() == 1
+    deployment.wait_for_size(1)
 
 
 def test_move_brings_waiting_and_scheduled_tasks_into_a_namespace(deployment):

@@ -222,7 +222,8 @@ def test_a_chord_stays_failed_when_its_member_is_replayed(deployment, tmp_path):
     member = deployment.new_app().AsyncResult(body.parent.results[0].id)
     assert member.get(timeout=30) == 1
     assert worker.stop() == 0
-    assert (deployment.ran(), deployment.size()) == ([str(path)], 0)
+    deployment.wait_for_size(0)
+    assert deployment.ran() == [str(path)]
 
 
 @pytest.mark.parametrize("protocol", [1, 2])

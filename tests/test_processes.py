@@ -153,19 +153,25 @@ def report_of(kubemq_broker):
     return lambda count: f"deleted {'up to ' * (kubemq_broker.profile == 'current')}{count} unread"
 
 
-@pytest.mark.kubemq(max_messages=100)
-def test_tasks_that_the_store_drops_are_reported(deployment, report_of):
-    for key in range(300):
-        deployment.send("work", key)
-    _, findings = deployment.run("kubemq", "doctor")
-    assert report_of(200) in findings and "STORE_MAX_MESSAGES" in findings
+#: Under a limit on the count, a pad would find no room, and drop one more task.
+ROOM_FOR_FIVE = pytest.mark.kubemq(max_queue_bytes=550_000)
 
 
-@pytest.mark.kubemq(max_queue_bytes=550_000)
-def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment, report_of):
-    """Under a limit on the count, there would be no room for a pad, which would drop one more."""
+def overflow(deployment):
     for key in range(25):
         deployment.send("work", key, headers={"ballast": "x" * 100_000})
+
+
+@ROOM_FOR_FIVE
+def test_tasks_that_the_store_drops_are_reported(deployment, report_of):
+    overflow(deployment)
+    _, findings = deployment.run("kubemq", "doctor")
+    assert report_of(20) in findings and "STORE_MAX_QUEUE_SIZE" in findings
+
+
+@ROOM_FOR_FIVE
+def test_a_worker_warns_of_tasks_that_the_store_dropped(deployment, report_of):
+    overflow(deployment)
     worker = deployment.worker()
     deployment.wait_for(lambda: report_of(20) in worker.log)
     assert sorted(entry["key"] for entry in deployment.wait_for_count(5)) == [*range(20, 25)]

@@ -62,7 +62,7 @@ def test_a_higher_priority_runs_first(deployment, declared_by, tmp_path):
         producer.send_task("work", [key], priority=0)
     producer.send_task("work", ["middle"], priority=5)
     producer.send_task("work", ["urgent"], priority=9)
-    assert deployment.size() == 22
+    deployment.wait_for_size(22)
     deployment.worker(concurrency=1, **on_worker)
     deployment.wait_for_count(22)
     assert deployment.ran() == ["urgent", "middle", *range(20)]

@@ -46,7 +46,7 @@ def test_a_task_keeps_failing(deployment, follow, tmp_path):
     assert printed[0].split()[3:] == ["flaky", "celery", "5"]
     assert printed[1].count("FileNotFoundError") == 3
     deployment.wait_for_count(5)
-    assert deployment.size("kombu.dead-letters") == 0
+    deployment.wait_for_size(0, "kombu.dead-letters")
 
 
 def test_a_deploy_removed_a_task(deployment, follow):

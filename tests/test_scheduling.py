@@ -130,7 +130,7 @@ def test_warm_shutdowns_while_delays_move_repeat_nothing(deployment, own_broker,
     worker = deployment.worker()
     deployment.wait_for_count(tasks)
     assert worker.stop() == 0
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)
     assert sorted(deployment.ran("start")) == list(range(tasks))
 
 

@@ -103,7 +103,7 @@ def test_tls_never_falls_back_to_plain_text(deployment, kubemq_address, pem):
     with pytest.raises(OperationalError, match="TLS with KubeMQ"):
         deployment.send("add", 1, 2, retry=False)
     use(deployment, deployment.url)
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)
 
 
 def test_a_plain_url_for_a_tls_server_gets_a_hint(deployment, serve_tls):

@@ -51,7 +51,7 @@ def test_what_the_last_release_stored_is_read_whole(deployment, old, tmp_path):
     (tmp_path / "gate").touch()
 
     deployment.send("work", "routed", exchange=exchange.name, routing_key="order.new")
-    assert deployment.size(bound) == 1
+    deployment.wait_for_size(1, bound)
     assert [each["task"] for each in ask(deployment, "dead-letters", "list")] == ["reject"]
     assert [each["args"] for each in ask(deployment, "scheduled", "list")] == ["['ladder']"]
     worker = deployment.worker(concurrency=1)

@@ -112,10 +112,12 @@ def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(
         if number == 2:
             stop_standbys()
             threads, channels = ours(), own_broker.stored_channels()
-    more_threads = ours() - threads
-    release.set()
+    try:
+        deployment.wait_for(lambda: ours() <= threads)
+    finally:
+        release.set()
     assert answers == list(range(20))
-    assert (more_threads <= 0, own_broker.stored_channels()) == (True, channels)
+    assert own_broker.stored_channels() == channels
 
 
 def test_a_connection_that_is_dropped_unclosed_ends_its_threads_and_hands_back(deployment):

@@ -10,7 +10,8 @@ def test_two_workers_fire_the_body_once_without_polling(deployment, sig):
     for worker in workers:
         worker.stop()
         assert "chord_unlock[" not in worker.log
-    assert (len(deployment.entries("body")), deployment.size()) == (1, 0)
+    deployment.wait_for_size(0)
+    assert len(deployment.entries("body")) == 1
 
 
 def test_chords_can_be_empty_nested_lazy_or_growing(deployment, sig, kubemq_broker):
@@ -68,4 +69,5 @@ def test_a_chord_survives_a_worker_killed_in_its_header(deployment, sig, tmp_pat
     assert result.get(timeout=120) == list(range(8))
     second.stop()
     assert deployment.ran("start").count(3) == 2
-    assert (len(deployment.entries("body")), deployment.size()) == (1, 0)
+    deployment.wait_for_size(0)
+    assert len(deployment.entries("body")) == 1

@@ -78,7 +78,7 @@ def test_unique_for_bounds_the_time(deployment):
     task = deployment.app.tasks["unique_brief"]
     first = task.delay("key")
     wait_until(lambda: task.delay("key").id != first.id)
-    assert deployment.size() == 2
+    deployment.wait_for_size(2)
 
 
 def test_a_publish_that_fails_leaves_the_key_free(deployment, dead_address):
@@ -90,7 +90,7 @@ def test_a_publish_that_fails_leaves_the_key_free(deployment, dead_address):
     with pytest.raises(OperationalError):
         cut_off.tasks["unique"].apply_async(["key"], retry=False)
     task.delay("key")
-    assert deployment.size() == 1
+    deployment.wait_for_size(1)
 
 
 def test_an_eager_task_needs_no_server(deployment, dead_address):
@@ -200,4 +200,4 @@ def test_concurrent_calls_from_four_processes_run_the_task_once(deployment, call
     (task_id,) = set(deployment.ran("delayed"))
     assert deployment.ran("got") == [task_id] * calls
     assert deployment.ran("start") == ["same"]
-    assert deployment.size() == 0
+    deployment.wait_for_size(0)

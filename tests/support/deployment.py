@@ -222,6 +222,10 @@ class Deployment:
             return channel.queue_declare(queue or self.queue, passive=True).message_count
         return 0  # Nothing has made the queue yet.
 
+    def wait_for_size(self, count, queue=None):
+        """For a moment, a count can include a pad, or a task whose take is under way."""
+        self.wait_for(lambda: self.size(queue) == count)
+
     def counts(self, queue=None):
         """Return a queue's row of ``celery kubemq queues``."""
         with visit(connect(self.app)) as visitor:

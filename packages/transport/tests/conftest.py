@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from kombu import Connection
 
+from kubemq_celery._consume import replies
 from kubemq_celery._maintenance import standby
 from kubemq_celery_common.timings import timings
 
@@ -25,6 +26,15 @@ def stop_standbys():
     yield stop
     stop()
     standby._standbys.clear()
+
+
+@pytest.fixture(autouse=True)
+def stop_awaiting_replies():
+    """That thread lasts as long as its process, and could reach a later test's broker."""
+    yield
+    for each in replies._all.copy().values():
+        each._stop()
+    replies._all.clear()
 
 
 @pytest.fixture
