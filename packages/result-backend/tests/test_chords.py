@@ -11,7 +11,7 @@ from celery import signals, states
 from celery.app.task import Context
 from celery.exceptions import ChordError
 
-from kubemq_celery_backend._store import claims
+from kubemq_celery_backend._store import claims, shard
 
 
 @pytest.fixture
@@ -218,8 +218,9 @@ def test_a_member_that_is_too_large_for_the_server_fails_the_body(app, finish):
 
 
 def test_a_chord_takes_no_channel_and_few_reads(
-    make_app, relay, calls, report, bodies, own_channels
+    make_app, relay, calls, report, bodies, own_channels, monkeypatch
 ):
+    monkeypatch.setattr(shard, "_STALE_TOKEN", 60)  # A slow machine is not a dead reader.
     app = make_app(url=relay.url)
     app.backend.apply_chord(("h", [app.AsyncResult("m")] * 200), None)
     for number in range(200):

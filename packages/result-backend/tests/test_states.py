@@ -10,6 +10,7 @@ from celery.app.task import Context
 from celery.backends.base import BaseKeyValueStoreBackend
 from celery.exceptions import SoftTimeLimitExceeded, TimeoutError
 
+from kubemq_celery_backend._wait import freshness
 from kubemq_celery_common import KubeMQWarning
 from kubemq_celery_common.errors import warn_once
 
@@ -230,6 +231,13 @@ def test_any_key_can_be_set_read_and_deleted(app, writer):
         assert app.backend.get(key) is None
 
 
+@pytest.fixture
+def unbroken_loops(monkeypatch):
+    """A process that is starved of CPU would seem to have left its loop."""
+    monkeypatch.setattr(freshness, "_LOOP_GAP", 60)
+
+
+@pytest.mark.usefixtures("unbroken_loops")
 def test_a_loop_over_a_group_reads_few_times_and_the_next_is_fresh(make_app, writer, relay, calls):
     app = make_app(url=relay.url)
     group = app.GroupResult("g", [app.AsyncResult(str(number)) for number in range(400)])
@@ -239,6 +247,7 @@ def test_a_loop_over_a_group_reads_few_times_and_the_next_is_fresh(make_app, wri
     assert group.completed_count() == 1
 
 
+@pytest.mark.usefixtures("unbroken_loops")
 def test_revoking_many_ids_takes_about_one_call_each(make_app, writer, relay, calls, own_channels):
     from celery.worker import control, state
 

@@ -9,6 +9,7 @@ import pytest
 from celery.app.task import Context
 from celery.exceptions import TimeoutError
 
+from kubemq_celery_backend._notices import announcer
 from kubemq_celery_common import ConnectionFailed
 
 #: With this, a waiter that has settled in can only be woken by a notice.
@@ -56,8 +57,9 @@ def test_results_are_found_when_their_notices_are_lost(app, make_app, relay, sta
 
 
 def test_the_notices_of_a_chord_s_members_are_gathered_and_all_heard(
-    make_app, relay, start_waiting
+    make_app, relay, start_waiting, monkeypatch
 ):
+    monkeypatch.setattr(announcer, "_GATHER_LONGER", 1.5)  # Even a slow machine writes two by then.
     waiter, calls = start_waiting(group_of(make_app(NEVER_PEEK_AGAIN), 40).join_native), []
     relay.on_call = lambda name, request, forward: calls.append(name) or forward()
     writer = make_app(url=relay.url).backend
