@@ -340,9 +340,9 @@ class Receiver:
             excess = self._table.excess_before(now - timings.beat / 2)
         try:
             self._hand_back(excess, to_front=True)
-        finally:
             for channel in {each.channel for each in excess}:
                 self._member.tell(self._node.claims.holder(channel), "returned", channel)
+        finally:
             with self._lock:
                 window.is_returning = False
                 self._lend()
