@@ -72,6 +72,38 @@ except OSError:
     thread.join()
 """
 
+FORKS_DURING_A_CALL = """
+import os, sys, threading, time
+from kubemq_celery_common import _forks
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.settings import Settings
+
+client = Client(Settings.read(sys.argv[1], {}))
+client.ping()
+_forks._PATIENCE, began, pinged = 60, time.monotonic(), []
+
+def ping_during_the_fork():
+    while not _forks._forking:
+        time.sleep(0.001)
+    pinged.append(client.ping())
+
+threading.Thread(target=client.peek, args=[sys.argv[2], 1, 3]).start()
+while not _forks._calling:
+    time.sleep(0.001)
+threading.Thread(target=ping_during_the_fork, daemon=True).start()
+if not (pid := os.fork()):
+    print(time.monotonic() - began > 2.9, pinged, bool(client.ping()), flush=True)
+    os._exit(0)
+while not pinged:
+    time.sleep(0.01)
+sys.exit(os.waitpid(pid, 0)[1])
+"""
+
+
+def test_a_fork_lets_a_call_end_and_holds_back_the_next(kubemq_url, kubemq_prefix):
+    command = [sys.executable, "-c", FORKS_DURING_A_CALL, kubemq_url, kubemq_prefix + "empty"]
+    assert subprocess.check_output(command, text=True, timeout=50) == "True [] True\n"
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has epoll")
 def test_a_call_does_not_wait_in_an_engine_that_a_child_would_inherit(kubemq_url, kubemq_prefix):

@@ -1,4 +1,4 @@
-"""Keeping time limits from striking in the middle of a call.
+"""Keeping time limits and forks from striking in the middle of a call.
 
 Celery's soft time limit, like any alarm, raises from a signal handler at whichever line is running.
 Inside grpcio that can leave a lock held for good, or be caught and reported as the server's fault.
@@ -9,6 +9,8 @@ import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from ._forks import between_forks
 
 __all__ = ["uninterrupted"]
 
@@ -30,7 +32,8 @@ def uninterrupted() -> Iterator[None]:
                     handlers[number] = handler
                     signal.signal(number, lambda *arguments: caught.append(arguments))
             _set_aside.update(handlers)
-        yield
+        with between_forks():
+            yield
     finally:
         if handlers:
             _set_aside.clear()

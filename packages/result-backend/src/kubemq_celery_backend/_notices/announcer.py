@@ -26,8 +26,6 @@ _CALLS_TO_REACT, _BUSY_AFTER = 3, 8
 #: A busy writer's urgent notices wait for this share of the time that it has been busy, within the
 #: two limits above. If its callers are waiting for those notices, it soon rests and begins anew.
 _SHARE_OF_BUSY_TIME = 0.1
-#: Seconds for which a fork waits for a call of our thread's to end.
-_FORK_PATIENCE = 0.02
 
 
 class Announcer:
@@ -36,7 +34,7 @@ class Announcer:
     def __init__(self, client: Client, channel: str) -> None:
         self._client, self._channel = client, channel
         #: Held by the thread during its calls.
-        self.sending = threading.Lock()
+        self._sending = threading.Lock()
         self._lock = threading.Lock()  # guards the fields below
         self._gathered: list[Notice] = []
         self._sender: Background | None = None
@@ -63,8 +61,12 @@ class Announcer:
                 return
             behind = self._sender
         # A notice that the thread is sending just now must not be overtaken.
-        with self.sending if behind else contextlib.nullcontext():
+        with self._sending if behind else contextlib.nullcontext():
             self._publish([notice])
+
+    def warn(self, notice: Notice) -> None:
+        """Send a notice at once, ahead of its write and of any that have been gathered."""
+        self._publish([notice])
 
     def note_work(self) -> None:
         """Say that the writer has not been resting since its last write."""
@@ -90,7 +92,7 @@ class Announcer:
         assert sender
         while True:
             sender.wait(self._patience)
-            with self.sending:
+            with self._sending:
                 with self._lock:
                     notices, self._gathered = self._gathered, []
                     if not notices:
@@ -127,25 +129,6 @@ def _flush_all(**_: object) -> None:
         announcer.flush()
 
 
-class _Paused(threading.local):
-    """The announcers that this thread holds back while it forks."""
-
-    announcers: tuple[Announcer, ...] = ()
-
-    def pause(self) -> None:
-        self.announcers = tuple(
-            each for each in _own_announcers() if each.sending.acquire(timeout=_FORK_PATIENCE)
-        )
-
-    def resume(self) -> None:
-        for announcer in self.announcers:
-            announcer.sending.release()
-
-
 atexit.register(_flush_all)
 # A pool's child ends without running atexit.
 worker_process_shutdown.connect(_flush_all)
-# gRPC may not survive a fork that is made during another thread's call. A program can keep its own
-# threads from calling meanwhile, but not ours.
-_paused = _Paused()
-os.register_at_fork(before=_paused.pause, after_in_parent=_paused.resume)
