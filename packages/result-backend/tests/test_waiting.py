@@ -6,6 +6,7 @@ import threading
 
 import grpc
 import pytest
+from celery import uuid
 from celery.app.task import Context
 from celery.exceptions import TimeoutError
 
@@ -316,8 +317,9 @@ def test_a_task_that_succeeds_twice_has_one_result_everywhere(sender, app, write
     assert result.get(timeout=30) == app.AsyncResult(result.id).get(timeout=30) == "first"
 
 
-@pytest.mark.parametrize("task_id", ["chosen", None])
-def test_an_id_that_is_sent_again_keeps_its_first_result(sender, writer, task_id):
+@pytest.mark.parametrize("origin", ["a name", "a UUID from elsewhere", "this sender"])
+def test_an_id_that_is_sent_again_keeps_its_first_result(sender, writer, origin):
+    task_id = {"a name": "chosen", "a UUID from elsewhere": uuid()}.get(origin)
     task_id = task_id or sender.send_task("elsewhere").id
     writer.mark_as_done(task_id, "first")
     assert sender.AsyncResult(task_id).get(timeout=30) == "first"
@@ -336,6 +338,31 @@ def test_a_second_delivery_s_success_is_not_trusted_if_the_first_notice_was_lost
     writer.mark_as_done(result.id, "second", Context(delivery_info={"redelivered": True}))
     sender.hear_all()
     assert result.get(timeout=30) == "first"
+
+
+@pytest.mark.parametrize("waits_early", [True, False])
+def test_a_redelivery_s_success_stands_though_a_later_one_is_announced_first(
+    sender, make_app, writer, relay, start_waiting, waits_early
+):
+    result, stored = sender.send_task("elsewhere"), threading.Event()
+    waiters = [start_waiting(result.get)] if waits_early else []
+
+    def lose_later_events(name, request, forward):
+        if name == "event" and stored.is_set():
+            return b""
+        if name == "send" and b"first" in request.Body and not stored.is_set():
+            sender.hear_all()
+            waiters.append(start_waiting(sender.AsyncResult(result.id).get))
+            stored.set()
+        return forward()
+
+    relay.on_call = lose_later_events
+    redelivered = Context(delivery_info={"redelivered": True})
+    make_app({"connection_timeout": 60}, url=relay.url).backend.mark_as_done(
+        result.id, "first", redelivered
+    )
+    writer.mark_as_done(result.id, "second")
+    assert waiters[0].result(30) == "first"
 
 
 def test_a_fork_does_not_wait_for_notices_to_be_sent(make_app, relay):

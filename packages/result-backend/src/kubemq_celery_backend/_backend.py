@@ -30,6 +30,7 @@ from ._chords import Chords
 from ._format.entries import Entry, Kind, new_id
 from ._format.states import decode_group, decode_state
 from ._format.tally import line
+from ._notices import new_ids
 from ._settings import BackendSettings
 from ._store.log import Recovering
 from ._values import Values
@@ -225,7 +226,8 @@ class KubeMQResultBackend(KeyValueStoreBackend):  # type: ignore[misc]
         return True
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
-        self._process.values.listener.expect(self._settings.task_key(task_id))
+        key = self._settings.task_key(task_id)
+        self._process.values.listener.expect(key, is_new=new_ids.is_new(task_id))
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         self._process.reads.add_member(self._settings.task_key(result.id), result)

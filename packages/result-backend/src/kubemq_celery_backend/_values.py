@@ -46,11 +46,14 @@ class Values:
 
         It is `doubtful` if a final value may stand against it. Waiters then have to read.
         """
+        body = b"" if doubtful else entry.body
+        notice = Notice(entry.key, entry.id, entry.kind is Kind.FINAL, body)
+        if doubtful and notice.final:
+            # Another run's success could be stored after this one, and be announced before it.
+            self._announcer.warn(notice)
         began = time.monotonic()
         self.log.append(entry)
         self.listener.note_own_write(entry.key, erased=entry.kind is Kind.ERASED)
-        body = b"" if doubtful else entry.body
-        notice = Notice(entry.key, entry.id, entry.kind is Kind.FINAL, body)
         self._announcer.tell(notice, began, urgent=urgent)
         if self.log.tidy(entry.key):
             self._announcer.note_work()

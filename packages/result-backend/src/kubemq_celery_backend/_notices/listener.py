@@ -5,7 +5,6 @@ only hands notices on. Notices may be lost: waiters must also read for themselve
 """
 
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -26,8 +25,6 @@ T = TypeVar("T")
 _LINGER = 10.0
 #: How many of the tasks that it sent or polled last a process keeps track of.
 _MOST_TRACKED = 2000
-#: The form of the IDs that Celery makes. Any other is likely to have been used before.
-_RANDOM_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}\Z")
 
 #: Takes a notice without blocking. None means that some may have been missed.
 Hearer = Callable[[Notice | None], None]
@@ -41,7 +38,6 @@ class Listener:
         self._subscription: Future[Subscription] | None = None
         #: The latest notice, if any, of each task that was sent during this subscription.
         self._expected: dict[str, Notice | None] = {}
-        self._sent: dict[str, None] = {}
         #: For each key that is being polled, since when it has had no notice.
         self._quiet: dict[str, float] = {}
         self._last_wanted = 0.0
@@ -69,13 +65,12 @@ class Listener:
                 raise
         attempt.result()
 
-    def expect(self, key: str) -> None:
-        """Note a task that is about to be sent. If it is new, waiting for it needs no read."""
+    def expect(self, key: str, *, is_new: bool) -> None:
+        """Note a task that is about to be sent. If its ID is new, waiting for it needs no read."""
         with self._lock:
             self._expected.pop(key, None)
-            if self.active and key not in self._sent and _RANDOM_ID.search(key):
+            if is_new and self.active:
                 _track(self._expected, key, None)
-            _track(self._sent, key, None)
 
     def quiet_since(self, key: str) -> float:
         """Return a time since which no notice has come for a key, by the monotonic clock."""
@@ -115,9 +110,10 @@ class Listener:
                 self._quiet.pop(notice.key, None)
                 if notice.key in self._expected:
                     # Only the store can tell what holds after a final state has been followed.
-                    earlier = self._expected.pop(notice.key)
-                    if notice.body and not (earlier and earlier.final):
-                        self._expected[notice.key] = notice
+                    earlier = self._expected[notice.key]
+                    is_moot = earlier and earlier.final
+                    unsure = notice._replace(final=True, body=b"")
+                    self._expected[notice.key] = unsure if is_moot else notice
                 for hearer, keys in self._hearers.items():
                     if notice.key in keys:
                         hearer(notice)

@@ -48,6 +48,8 @@ class Watchlist:
         self.unread: dict[str, None] = {}
         #: The keys that may have a state which we have not heard of, until a read shows theirs.
         self._doubted: set[str] = set()
+        #: The keys of tasks that two runs may be finishing, whose notices never settle it.
+        self._contested: set[str] = set()
         self._overruled: set[str] = set()
         now = time.monotonic()
         self.deadline = now + timeout
@@ -110,8 +112,11 @@ class Watchlist:
             self.doubt(self.pending)
         elif notice.key in self.pending:
             meta = self._state_in(notice)
+            if notice.final and meta is None:
+                self._contested.add(notice.key)
             # The first success stands, and this one is the first only if none came before it.
-            doubtful = notice.key in self._doubted or notice.version in self._overruled
+            doubtful = notice.key in self._doubted or notice.key in self._contested
+            doubtful |= notice.version in self._overruled
             if meta is None or (doubtful and meta["status"] in self._ready):
                 self._heard.discard(notice.key)
                 self.doubt([notice.key])
