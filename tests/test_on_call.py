@@ -14,6 +14,7 @@ from kombu.utils import json
 from kubemq_celery._commands import output
 from kubemq_celery._commands.connecting import connect
 from kubemq_celery._store.readers import visit
+from kubemq_celery_common.reading import pad
 from tests.support.commands import ask, problems, run
 from tests.support.interposer import FREEZE, Interposer
 
@@ -238,6 +239,13 @@ def test_a_pending_retry_shows_its_attempt_and_error_and_runs_now(deployment, tm
     path.write_text("1")
     assert ask(deployment, "scheduled", "run", "--id", sent.id) == {"sent": 1, "not_found": []}
     assert deployment.wait_for_count(1)[0]["key"] == str(path)
+
+
+def test_doctor_does_not_take_a_killed_worker_s_pads_for_tasks(deployment):
+    with deployment.app.connection_for_write() as connection:
+        Queue(name := deployment.name("other"))(connection).declare()
+    connect(deployment.app).client.send_batch([pad(name)] * 3)
+    assert ("queues", "warning") not in problems(ask(deployment, "doctor"))
 
 
 def test_doctor_warns_of_an_unserved_queue_dead_letters_and_a_wrong_namespace(deployment):

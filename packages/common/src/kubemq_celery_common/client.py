@@ -1,12 +1,14 @@
 """The gRPC client: safe across threads and fork, bounded in time, and loud about refusals."""
 
 import bisect
+import contextlib
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import grpc
 from kubemq.grpc import kubemq_pb2 as pb
 
 from . import _management, _wire, events, unary
@@ -101,16 +103,20 @@ class Client:
             _check_batch(batch, reply)
 
     @uninterrupted()
-    def start_sending(self, messages: Sequence[Message]) -> Callable[[], None]:
-        """Send a small batch without waiting. Return a call that raises if it was refused."""
+    def start_sending(self, messages: Sequence[Message]) -> Callable[[float], None]:
+        """Send a small batch without waiting.
+
+        Return a call that waits some seconds for the answer, and raises if that is a refusal.
+        """
         link = link_to(self.settings)
         request, timeout = _batch_request(link, messages), self.settings.connection_timeout
         call = link.stub.SendQueueMessagesBatch.future(request, timeout, link.metadata)
         call.add_done_callback(lambda _: call)  # gRPC cancels a call that nothing refers to.
 
-        def raise_if_refused() -> None:
-            if call.done() and not call.exception():
-                _check_batch(messages, call.result())
+        def raise_if_refused(seconds: float) -> None:
+            with contextlib.suppress(grpc.FutureTimeoutError):
+                if not call.exception(seconds):
+                    _check_batch(messages, call.result())
 
         return raise_if_refused
 

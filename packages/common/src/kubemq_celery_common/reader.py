@@ -165,6 +165,10 @@ class Reader:
     def add_pad(self) -> None:
         self.client.send(*self._peeker.new_pads(1))
 
+    def await_pads(self) -> None:
+        """Return once the server's count of the channel includes all of `pads`."""
+        self._peeker.await_pads()
+
     def remove(self, messages: Sequence[Message], wake: Callable[[], None] = lambda: None) -> None:
         """Start to remove the first messages of the last page. `wake` then says to `finish`."""
         given = [index for index, (_, is_given) in enumerate(self._shown) if is_given]

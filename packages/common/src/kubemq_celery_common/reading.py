@@ -5,6 +5,8 @@ late, we fill the peek up with *pads*: empty messages, which every reader of our
 """
 
 import secrets
+from collections import deque
+from collections.abc import Callable
 
 from .client import Client
 from .errors import TimedOut, TooLarge
@@ -45,6 +47,8 @@ class Peeker:
         self._id = f"{secrets.token_hex(6)}-"
         #: The largest body of late, and how many bytes a peek's deadline allows for.
         self._largest, self._size = 1, _PEEK_BYTES
+        #: The latest sendings of pads, which a slow peek's answer may have overtaken.
+        self._sendings: deque[Callable[[float], None]] = deque(maxlen=8)
 
     def peek(self, count: int, *, fill: bool = True) -> list[Message]:
         """Return the oldest messages, pads included, in the order that the server gave them.
@@ -82,6 +86,11 @@ class Peeker:
         self.pads_sent += count
         return [pad(self.channel, f"{self._id}{each}", self._expiration) for each in numbers]
 
+    def await_pads(self) -> None:
+        """Wait until the pads that were sent are on the channel."""
+        while self._sendings:
+            self._sendings.popleft()(self._client.settings.connection_timeout)
+
     def _peek(self, count: int, fill: bool) -> list[Message]:
         client = self._client
         if self._expiration:
@@ -91,7 +100,7 @@ class Peeker:
         usual = _ROUND_TRIPS * client.round_trip() + count * _PER_MESSAGE
         if missing <= 0 or not fill or call.wait(usual + self._patience):
             return call.messages()
-        raise_if_refused = client.start_sending(self.new_pads(missing))
+        self._sendings.append(raise_if_refused := client.start_sending(self.new_pads(missing)))
         if len(found := call.messages()) < count:
-            raise_if_refused()
+            raise_if_refused(0)
         return found

@@ -167,6 +167,7 @@ def _named_if_served(server: Queues) -> str:
 
 def _queues(visitor: Visitor, names: list[str], fleet: list[counts.Report]) -> Iterator[Finding]:
     unserved = [e for e in counts.count(visitor, names, fleet) if e.waiting and not e.consumers]
+    unserved = [each for each in unserved if _has_tasks(visitor, each.queue)]
     for row in unserved:
         detail = f"{row.waiting} task(s) wait on {row.queue!r}, which no worker consumes"
         remedy = "Start a worker for it, or see `celery kubemq waiting move`."
@@ -177,6 +178,13 @@ def _queues(visitor: Visitor, names: list[str], fleet: list[counts.Report]) -> I
     if letters := counts.size(visitor.server, QueueSpec(name)):
         remedy = "See `celery kubemq dead-letters list`, and requeue or purge them."
         yield Finding("dead", "warning", f"{letters} dead letter(s) on {name!r}", remedy)
+
+
+def _has_tasks(visitor: Visitor, queue: str) -> bool:
+    """A dispatcher that was killed may have left pads, which a count takes for tasks."""
+    with contextlib.suppress(Refused, Stranding), visitor.levels(QueueSpec(queue)) as readers:
+        return any(reader.peek(1) for reader in readers)
+    return True
 
 
 def _backend(app: Any) -> Iterator[Finding]:

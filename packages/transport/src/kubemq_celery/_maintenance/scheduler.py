@@ -119,6 +119,7 @@ class Scheduler:
             self._server.send(self._server.ladders.moved_down(reader.queue, due))
             reader.remove(due)
             reader.finish()
+        reader.record_pads()
         return bool(due)
 
     def _leaves_at(self, rung: _Rung, message: Message) -> float:
@@ -151,8 +152,6 @@ class Scheduler:
                 self._rungs[channel] = _Rung(number, claim, reader)
         finally:
             self._claims.release(claims[each] for each in claims.keys() - self._rungs.keys())
-        for rung in self._rungs.values():
-            rung.reader.record_pads()
 
     def _give_up(self, channels: list[str]) -> None:
         rungs = [self._rungs.pop(each) for each in channels]

@@ -172,6 +172,7 @@ def _look(visitor: Visitor, queue: str, channel: str) -> int | None:
     with visitor.channel(queue, channel) as reader:
         if not (page := reader.peek(1)):
             return 0
+        reader.await_pads()
 
         def fitting() -> list[Depth]:
             candidates = reader.client.candidates([reader.channel]).get(reader.channel, [])
