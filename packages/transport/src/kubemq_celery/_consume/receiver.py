@@ -338,6 +338,8 @@ class Receiver:
             if window.is_quick(now) or self._credit.lent:  # A share on its way would overtake it.
                 return
             excess = self._table.excess_before(now - timings.beat / 2)
+            if not window.is_returning:
+                return
         try:
             self._hand_back(excess, to_front=True)
             for channel in {each.channel for each in excess}:
