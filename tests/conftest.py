@@ -2,41 +2,9 @@ import socket
 
 import pytest
 
-from kubemq_celery._consume import replies
-from kubemq_celery._maintenance import standby
-from kubemq_celery_common.timings import timings
-from tests.support import pace
 from tests.support.deployment import Deployment
+from tests.support.isolation import no_lasting_threads, short_waits  # noqa: F401
 from tests.support.released import unpack
-
-
-@pytest.fixture(autouse=True)
-def short_waits():
-    timings.shorten(pace.FACTOR)
-    yield
-    timings.shorten(1)
-
-
-@pytest.fixture(autouse=True)
-def stop_standbys():
-    """A standby starts threads at times of its own, and would go on dialling a test's broker."""
-
-    def stop():
-        for each in standby._standbys.copy().values():
-            each.stop()
-
-    yield stop
-    stop()
-    standby._standbys.clear()
-
-
-@pytest.fixture(autouse=True)
-def stop_awaiting_replies():
-    """That thread lasts as long as its process, and could reach a later test's broker."""
-    yield
-    for each in replies._all.copy().values():
-        each._stop()
-    replies._all.clear()
 
 
 @pytest.fixture

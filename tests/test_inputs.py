@@ -76,7 +76,7 @@ def test_a_body_of_the_wrong_shape_becomes_a_dead_letter(deployment, client, dea
     deployment.send("work", "after")
     worker = deployment.worker()
     deployment.wait_for_count(1)
-    assert deployment.wait_for(lambda: deployment.size(dead)) == 1
+    deployment.wait_for_size(1, dead)
     assert ask(deployment, "dead-letters", "list")[0]["reason"] == "rejected"
     assert worker.stop() == 0
 

@@ -1,6 +1,5 @@
 """Nothing ages out while there is upkeep, and what does without it is reported."""
 
-import contextlib
 import re
 
 import pytest
@@ -11,6 +10,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
 from tests.support.commands import ask, problems
 from tests.support.deployment import after
+from tests.support.isolation import stop_standbys
 
 
 def brief(setting, seconds):
@@ -24,24 +24,21 @@ def brief(setting, seconds):
     )
 
 
-def keys_on(deployment, queue):
-    """Take all that a queue has, highest priority first."""
+def keys_on(deployment, queue, count):
+    """Take all that a queue has, highest priority first. It must have at least `count`."""
     with deployment.app.connection_for_read() as connection:
         # One `get` for each could take longer than the retention.
         messages = []
-        consumer = connection.Consumer([Queue(queue)], on_message=messages.append, no_ack=True)
-        with consumer, contextlib.suppress(TimeoutError):
-            while True:
-                connection.drain_events(timeout=0.2)
+        with connection.Consumer([Queue(queue)], on_message=messages.append, no_ack=True):
+            while len(messages) < count:
+                connection.drain_events(timeout=60)
         messages += iter(lambda: Queue(queue)(connection).get(no_ack=True), None)
         return [message.decode()[0][0] for message in messages]
 
 
 @brief("retention_seconds", 18)
 @pytest.mark.parametrize("keeper", ["workers", "upkeep", "a producer"])
-def test_an_unserved_queue_outlasts_the_retention_in_order(
-    deployment, keeper, seconds, stop_standbys
-):
+def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, seconds):
     unserved, bare, dead = map(deployment.name, ("unserved", "bare", "dead"))
     deployment.configure(broker_transport_options={"server_retention": seconds})
     if keeper == "workers":
@@ -73,8 +70,8 @@ def test_an_unserved_queue_outlasts_the_retention_in_order(
     assert [each.stop() for each in keepers] == [0] * len(keepers)
     stop_standbys()
     assert "deleted" not in deployment.logs()
-    assert keys_on(deployment, unserved) == [80, *range(80)]
-    assert [keys_on(deployment, each) for each in (bare, dead)] == [["undeclared"], ["letter"]]
+    assert keys_on(deployment, unserved, 81) == [80, *range(80)]
+    assert [keys_on(deployment, each, 1) for each in (bare, dead)] == [["undeclared"], ["letter"]]
 
 
 def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broker, tmp_path):
@@ -92,8 +89,8 @@ def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broke
     options = {"server_retention": 12}
     assert deployment.run("kubemq", "upkeep", "--once", broker_transport_options=options)[0] == 0
     assert Client(Settings.read(deployment.url, {})).peek(old)[0].sequence > 3
-    assert keys_on(deployment, old) == [0, 1, 2]
-    assert sorted(keys_on(deployment, deployment.queue)) == ["orphan", "scheduled"]
+    assert keys_on(deployment, old, 3) == [0, 1, 2]
+    assert sorted(keys_on(deployment, deployment.queue, 2)) == ["orphan", "scheduled"]
 
 
 def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):
@@ -110,7 +107,7 @@ def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):
 @pytest.mark.parametrize("first", ["doctor", "worker"])
 def test_tasks_that_aged_out_are_counted_and_explained(deployment, own_broker, first, seconds):
     deployment.send("work", "taken in time")
-    assert keys_on(deployment, deployment.queue) == ["taken in time"]
+    assert keys_on(deployment, deployment.queue, 1) == ["taken in time"]
     deployment.script("for key in range(25): work.delay(key)")
     client = Client(Settings.read(deployment.url, {}))
     deployment.wait_for(

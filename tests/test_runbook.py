@@ -41,7 +41,7 @@ def test_a_task_keeps_failing(deployment, follow, tmp_path):
     deployment.worker()
     for _ in range(5):
         deployment.send("flaky", str(tmp_path / "number"))
-    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 5)
+    deployment.wait_for_size(5, "kombu.dead-letters")
     printed = follow("A task keeps failing", lambda: (tmp_path / "number").write_text("1"))
     assert printed[0].split()[3:] == ["flaky", "celery", "5"]
     assert printed[1].count("FileNotFoundError") == 3
@@ -54,11 +54,10 @@ def test_a_deploy_removed_a_task(deployment, follow):
     removed = deployment.app.send_task("shop.old_export")
     deployment.app.send_task("shop.old_export", countdown=3600)
     deployment.send("work", "kept", countdown=3600)
-    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 1)
+    deployment.wait_for_size(1, "kombu.dead-letters")
     assert removed.id in follow("A deploy removed a task")[0]
-    # The worker's renewer may have a pad on that queue just now.
-    deployment.wait_for(lambda: deployment.size("kombu.dead-letters") == 0)
-    assert deployment.counts().scheduled == 1
+    deployment.wait_for_size(0, "kombu.dead-letters")
+    deployment.wait_for(lambda: deployment.counts().scheduled == 1)
 
 
 def test_a_queue_backs_up(deployment, follow, tmp_path):
@@ -70,12 +69,12 @@ def test_a_queue_backs_up(deployment, follow, tmp_path):
         deployment.send("work", key)
         deployment.send("add", 1, 2)
     deployment.send("spin", "urgent", 0)
-    deployment.wait_for(lambda: deployment.size() == 41)
+    deployment.wait_for_size(41)
     printed = follow("A queue backs up")
     assert printed[0].splitlines()[1].split()[:3] == ["celery", "41", "1"]
     assert printed[2:] == ["20 moved.\n", "20 deleted.\n"]
     assert [each["key"] for each in deployment.wait_for_count(20)] == list(range(20))
-    deployment.wait_for(lambda: deployment.size() == 1)
+    deployment.wait_for_size(1)
     (tmp_path / "gate").touch()
     assert [each["key"] for each in deployment.wait_for_count(22)[20:]] == ["slow", "urgent"]
 
@@ -85,4 +84,4 @@ def test_a_scheduled_task_must_run_now(deployment, follow):
     sent = [deployment.send("work", key, countdown=86400) for key in range(3)]
     assert sent[1].id in follow("A scheduled task must run now", TASK_ID=sent[1].id)[0]
     assert deployment.wait_for_count(1)[0]["key"] == 1
-    assert deployment.counts().scheduled == 2
+    deployment.wait_for(lambda: deployment.counts().scheduled == 2)

@@ -202,7 +202,7 @@ def test_a_prefetch_multiplier_of_one_is_never_exceeded(deployment, tmp_path):
         deployment.send("work", key, 0, str(tmp_path / "gate") if key >= 200 else None)
     deployment.worker()
     deployment.wait_for_count(202, "start")
-    assert deployment.counts().held == 2
+    assert deployment.wait_for(lambda: deployment.counts().held) == 2
 
 
 def test_a_far_consumer_gets_a_message_from_under_many_empty_priority_levels(deployment):

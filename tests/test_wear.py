@@ -13,6 +13,7 @@ from kubemq_celery_common import ConnectionFailed
 from kubemq_celery_common.events import store_client_id
 from kubemq_celery_common.settings import Settings
 from tests.support.deployment import after, sized
+from tests.support.isolation import stop_standbys
 from tests.support.probe import publish_and_ping
 from tests.support.proxy import Proxy
 
@@ -91,9 +92,7 @@ def test_the_server_s_files_and_metric_series_stay_level(deployment, own_broker,
     assert [each for each in new if not each.client_id.startswith(pool)] == []
 
 
-def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(
-    deployment, own_broker, stop_standbys
-):
+def test_rpc_with_a_thread_for_each_request_keeps_no_thread_or_channel(deployment, own_broker):
     deployment.configure(result_backend="rpc://")
     deployment.worker(pool="solo")
     answers, release = [], threading.Event()
@@ -131,7 +130,8 @@ def test_a_connection_that_is_dropped_unclosed_ends_its_threads_and_hands_back(d
     ]
     del connection
     deployment.wait_for(lambda: gc.collect() >= 0 and not any(each.is_alive() for each in started))
-    assert (len(started), deployment.size()) == (2, 1)
+    assert len(started) == 2
+    deployment.wait_for_size(1)
 
 
 @pytest.mark.kubemq(profile="community")

@@ -1,16 +1,15 @@
 """What a consumer does, one scene at a time. Faults strike from the call of `arm` onwards."""
 
-import contextlib
 import time
 
 from kombu import Connection, Queue
 
 from kubemq_celery._journal import keeper
 from kubemq_celery._model.records import Record, queue_record
+from kubemq_celery._store.readers import QueueReader
 from kubemq_celery_common.copies import moved
 from kubemq_celery_common.reader import Reader
 from tests.support.deployment import after, wait_until
-from tests.support.holder import holding
 from tests.support.interposer import Interposer
 
 from .trial import QUEUE, lead
@@ -140,12 +139,11 @@ def rescuing(trial):
 
 
 def salvaging(trial):
-    """Another client's Get is on the queue, which looks just like a dead reader."""
+    """The channel is retired by hand, as finding a dead reader can itself repeat a task."""
     trial.send(4)
-    with holding(trial.broker.address, QUEUE), contextlib.suppress(TimeoutError):
-        trial.consume(on_message=trial.finish)
-        trial.drain_until(lambda: trial.server.registry.all("retired"))
+    QueueReader(trial.server, QUEUE, QUEUE, lambda: None).on_stranding()
     trial.arm()
+    trial.consume(on_message=trial.finish)
     trial.drain_until(lambda: len(trial.finished) == 4)
 
 

@@ -19,6 +19,7 @@ from kubemq_celery_common.timings import timings
 from pytest_kubemq import FakeKubeMQ, KubeMQProcess
 from tests.support.deployment import wait_until
 from tests.support.interposer import HANG, Interposer
+from tests.support.isolation import stop_lasting_threads
 
 QUEUE, DEAD = "tasks", "dead"
 #: A short deadline, so that a hang is over soon.
@@ -47,7 +48,10 @@ def play(binary, profile, scene, case):
     keeper._WORTH_A_SWEEP = _WORTH_A_SWEEP
     make = partial(KubeMQProcess, binary) if binary else FakeKubeMQ
     with make(profile=profile) as broker:
-        trial = Trial(broker, *case).run(scene)
+        try:
+            trial = Trial(broker, *case).run(scene)
+        finally:
+            stop_lasting_threads()
     return Outcome(trial.proxy.steps, trial.sent, trial.delivered, trial.finished)
 
 

@@ -11,6 +11,7 @@ from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.settings import Settings
 from kubemq_celery_common.timings import timings
+from tests.support.isolation import stop_standbys
 
 
 def publish(connection, queue, count):
@@ -120,9 +121,7 @@ def test_what_a_polling_read_has_asked_for_is_not_handed_back_under_it(connect, 
     assert got == list(range(10))
 
 
-def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(
-    connect, name, stop_standbys
-):
+def test_threads_do_not_multiply_with_queues_and_end_with_the_connection(connect, name):
     def ours():
         return {each for each in threading.enumerate() if each.name.startswith("kubemq-")}
 

@@ -12,6 +12,7 @@ from kombu.exceptions import ChannelError
 from kombu.transport.virtual import UndeliverableWarning
 
 from kubemq_celery_common import ConnectionFailed, Refused
+from tests.support.deployment import wait_until
 
 
 def publish(connection, queue, bodies, **options):
@@ -47,7 +48,7 @@ def test_prefetch_holds_messages_back_until_an_ack(connect, name):
     got = receive(connection, [Queue(name)], 2, prefetch_count=2)
     with pytest.raises(TimeoutError):
         connection.drain_events(timeout=0.3)
-    assert size(connection, Queue(name)) == 3
+    wait_until(lambda: size(connection, Queue(name)) == 3)
     got[1].ack(multiple=True)
     connection.drain_events(timeout=30)
     connection.drain_events(timeout=30)
@@ -99,7 +100,7 @@ def test_messages_expire(connect, name, by, dead_letters):
     consumer = connect(**dead)
     assert Queue(name, message_ttl=ttl["consumer"])(consumer).queue_declare()
     assert Queue(name)(consumer).get() is None
-    assert size(consumer, Queue(name)) == 0
+    wait_until(lambda: size(consumer, Queue(name)) == 0)
     if dead_letters:
         letter = Queue(f"{name}.dead")(consumer).get(no_ack=True)
         assert (letter.payload, letter.headers["x-death"][0]["reason"]) == ("old", "expired")
