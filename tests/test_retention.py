@@ -8,9 +8,10 @@ from kombu import Queue
 from kubemq_celery._commands.connecting import connect
 from kubemq_celery_common.client import Client
 from kubemq_celery_common.settings import Settings
+from kubemq_celery_common.timings import timings
 from tests.support.commands import ask, problems
 from tests.support.deployment import after
-from tests.support.isolation import stop_standbys
+from tests.support.isolation import stop_lasting_threads, stop_standbys
 
 
 def brief(setting, seconds):
@@ -91,6 +92,20 @@ def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broke
     assert Client(Settings.read(deployment.url, {})).peek(old)[0].sequence > 3
     assert keys_on(deployment, old, 3) == [0, 1, 2]
     assert sorted(keys_on(deployment, deployment.queue, 2)) == ["orphan", "scheduled"]
+
+
+def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
+    deployment, own_broker, tmp_path
+):
+    worker = deployment.worker(pool="solo", task_acks_late=True)
+    deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
+    deployment.wait_for_count(1, "start")
+    deployment.wait_for_size(0)
+    worker.kill()
+    stop_lasting_threads()
+    timings.no_leader = 0
+    deployment.new_app().send_task("work", ["new"])
+    deployment.wait_for_size(2)
 
 
 def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):

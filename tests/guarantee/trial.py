@@ -15,8 +15,8 @@ from kubemq_celery._model.settings import TransportSettings
 from kubemq_celery._store import counts
 from kubemq_celery._store.queues import Queues
 from kubemq_celery_common import KubeMQError
-from kubemq_celery_common.timings import timings
 from pytest_kubemq import FakeKubeMQ, KubeMQProcess
+from tests.support import pace
 from tests.support.deployment import wait_until
 from tests.support.interposer import HANG, Interposer
 from tests.support.isolation import stop_lasting_threads
@@ -44,7 +44,7 @@ def lead(connection):
 
 def play(binary, profile, scene, case):
     """Run a trial on a server binary, or with None on the fake."""
-    timings.shorten(0.2)
+    pace.shorten(0.2)
     keeper._WORTH_A_SWEEP = _WORTH_A_SWEEP
     make = partial(KubeMQProcess, binary) if binary else FakeKubeMQ
     with make(profile=profile) as broker:

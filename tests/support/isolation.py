@@ -11,7 +11,7 @@ from . import pace
 
 @pytest.fixture(autouse=True)
 def short_waits():
-    timings.shorten(pace.FACTOR)
+    pace.shorten()
     yield
     timings.shorten(1)
 

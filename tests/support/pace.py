@@ -10,6 +10,12 @@ from kubemq_celery_common.timings import timings
 FACTOR = 0.4
 
 
+def shorten(factor=FACTOR):
+    timings.shorten(factor)
+    # Otherwise a test's own producer would start to do maintenance if the machine is slow.
+    timings.no_leader = 600.0
+
+
 def as_environment():
     return {"TEST_TIMINGS": json.dumps(dataclasses.asdict(timings))}
 

@@ -19,6 +19,8 @@ class Timings:
     again: float = 10.0
     #: How often maintenance looks for old messages, and tells producers that it is running.
     rounds: float = 5.0
+    #: A process that has heard of no leader by this age does the maintenance that is due itself.
+    no_leader: float = 60.0
     #: The longest of the server's own delays that we use.
     native_delay: float = 12.0
     #: A task that is due within this time goes to its queue. Celery's timer does the rest.

@@ -50,7 +50,7 @@ class Standby:
         self._subscription: Subscription | None = None
         self._maintenance: Maintenance | None = None
         # A process that has just started may be the first for a long time, and may not last.
-        self._due = time.monotonic() + min(self._interval(), _TIMES * timings.rounds)
+        self._due = time.monotonic() + min(self._interval(), timings.no_leader)
         self._pause = timings.pause
         self.duty = Duty("standby", self._step)
 
