@@ -104,8 +104,9 @@ def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
     worker.kill()
     stop_lasting_threads()
     timings.no_leader = 0
-    deployment.new_app().send_task("work", ["new"])
-    deployment.wait_for_size(2)
+    with deployment.app.connection_for_write() as connection:
+        deployment.send("work", "new", connection=connection)
+        deployment.wait_for_size(2)
 
 
 def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):
