@@ -127,10 +127,10 @@ class Keeper:
             duty.wait(timings.beat)
 
     def _sweep_if_due(self) -> None:
-        now, in_front, is_heavy = time.monotonic(), 0, False
+        now, counted, in_front, is_heavy = time.monotonic(), 0, 0, False
         if self._spent >= _WORTH_A_SWEEP:
             with self._lock:
-                self._spent, in_front = 0, self._account.spent_in_front()
+                counted, in_front = self._spent, self._account.spent_in_front()
                 is_heavy = not in_front and self._account.outweighs_held(_WORTH_A_REWRITE)
         if is_heavy or now >= min(self._strays_due, self._renewal_due):
             is_clean = self._sweep_all()
@@ -139,6 +139,9 @@ class Keeper:
                 self._strays_due = math.inf if is_clean else now + timings.again
         elif in_front:
             self._sweep_front(in_front)
+        if counted:  # Only now, so that a sweep that fails is tried again.
+            with self._lock:
+                self._spent -= counted
 
     def _next_renewal(self) -> float:
         return time.monotonic() + self._server.settings.server_retention / 4
