@@ -99,6 +99,25 @@ while not pinged:
 sys.exit(os.waitpid(pid, 0)[1])
 """
 
+FORKS_AS_A_CALL_ENDS = """
+import os, sys, threading
+from kubemq_celery_common.client import Client
+from kubemq_celery_common.settings import Settings
+from grpc import _observability
+
+client = Client(Settings.read(sys.argv[1], {}))
+client.ping()
+(thread := threading.Thread(target=_observability._plugin_lock.acquire)).start()
+thread.join()
+if not (pid := os.fork()):
+    os._exit(not client.ping())
+os._exit(os.waitpid(pid, 0)[1] != 0)
+"""
+
+
+def test_a_child_does_not_inherit_the_lock_that_each_call_takes(kubemq_url):
+    subprocess.run([sys.executable, "-c", FORKS_AS_A_CALL_ENDS, kubemq_url], check=True, timeout=50)
+
 
 def test_a_fork_lets_a_call_end_and_holds_back_the_next(kubemq_url, kubemq_prefix):
     command = [sys.executable, "-c", FORKS_DURING_A_CALL, kubemq_url, kubemq_prefix + "empty"]

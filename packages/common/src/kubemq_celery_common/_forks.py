@@ -81,6 +81,12 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def protect_children() -> None:
+    def replace_plugin_lock() -> None:
+        # grpcio takes this whenever a call ends, which may be on a thread of its own.
+        vars(sys.modules["grpc._observability"])["_plugin_lock"] = threading.RLock()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=replace_plugin_lock)
     if sys.platform == "linux":
         import resource
 
