@@ -74,6 +74,28 @@ def test_the_window_follows_demand_and_keeps_to_the_prefetch_limit():
     assert window.room() == 2
 
 
+@pytest.mark.parametrize("is_worker", [True, False])
+def test_only_a_worker_asks_for_more_before_it_has_run_dry(is_worker):
+    window = Window(max_batch=64, limit=4, may_run_ahead=is_worker)
+    window.open_wide()
+    for _ in range(4):
+        window.arrived()
+    window.served()
+    window.settled(0)
+    assert window.room() == is_worker
+    window.shut()
+    assert window.room() == 0
+
+
+@pytest.mark.parametrize(("extra", "asks"), [(0, True), (1, False), (2, True)])
+def test_a_consumer_asks_in_smaller_steps_unless_its_tasks_are_quick(extra, asks):
+    credit = Credit()
+    (line,) = credit.route({"dispatcher": ["queue"]})
+    line.limit, line.busy = 3, True
+    credit.lend(4, extra)
+    assert (line.lent > 3) == asks
+
+
 @pytest.mark.parametrize(("allowed", "gap", "ahead"), [(1, 0.001, 1), (1, 0.02, 0), (0, 0.001, 0)])
 def test_the_window_goes_past_the_limit_only_for_quick_tasks(allowed, gap, ahead):
     window = Window(max_batch=64, limit=8, may_run_ahead=allowed, delivered=200)

@@ -114,9 +114,10 @@ class Credit:
 
     def _top_up(self, line: Line, room: int, extra: int) -> bool:
         before = line.limit, line.mode
-        # A want costs about as much as a task, so wait until it would double the credit.
+        # A want costs about as much as an empty task, so it waits until it adds a third to the
+        # credit, or doubles it if the tasks are that quick.
         extra *= line.busy
-        if (free := room + extra - self.lent) >= max(line.lent, 1):
+        if (free := room + extra - self.lent) >= max(line.lent if extra else line.lent / 3, 1):
             line.limit += free
         line.mode = "standing" if self.lent <= room else "once"
         return (line.limit, line.mode) != before

@@ -2,7 +2,8 @@
 
 A message that has been taken cannot go back to the head of its queue. So the window stays within
 the prefetch limit, and also follows demand: it opens only once a consumer has asked for a message
-and found none, and it widens from one as the consumer keeps coming back.
+and found none, and it widens from one as the consumer keeps coming back. Once it has widened, a
+worker's stays open, or one that runs tasks on its own thread would idle after each few.
 
 Asking for messages takes longer than running an empty task. So a consumer that is allowed to may
 reserve past its limit, for as long as its messages are settled within milliseconds. It hands that
@@ -49,7 +50,8 @@ class Window:
         return min(self.buffered, self.buffered + self.delivered - self.limit) if self.limit else 0
 
     def room(self) -> int:
-        room = self._width - self.buffered if self._asked and not self.is_returning else 0
+        is_open = self._asked or (self.may_run_ahead and self.limit and self._width > 1)
+        room = self._width - self.buffered if is_open and not self.is_returning else 0
         if self.limit:
             room = min(room, self.limit - self.buffered - self.delivered)
         return max(room, 0)
