@@ -2,6 +2,7 @@
 
 import threading
 from concurrent import futures
+from types import SimpleNamespace
 
 import pytest
 from celery import states
@@ -89,6 +90,15 @@ def test_a_dead_reader_on_any_other_channel_hides_nothing_for_long(
     crash(next(name for name in channels() if f"_log_{role}_" in name), "peek")
     assert eventually_stored(written) == written
     written += store(make_app().backend, ids(20))
+    assert eventually_stored(written) == written
+
+
+def test_a_salvage_is_whole_though_slow_peeks_make_a_dead_index_look_sound(
+    make_app, writer, ids, shard_channel, crash, store, eventually_stored, monkeypatch
+):
+    written = store(writer, ids(36))
+    crash(shard_channel("index"), "peek")
+    monkeypatch.setattr(salvage, "Channel", lambda *_, **__: SimpleNamespace(steady_head=bool))
     assert eventually_stored(written) == written
 
 

@@ -5,6 +5,7 @@ open at that instant: every two seconds if it was a peek, and every two minutes 
 the salvager keeps a peek open, and copies whatever it is shown.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator, Set
 
@@ -58,29 +59,29 @@ def _drain(
     places = {new_id(): place for place in range(_FILLERS)}
     client.send_repeatable(*(pad(name, each) for each in places))
     # Any one of those tells where they begin, which is where the rest ends. They need not all show.
-    end, is_hidden = 0, False
+    end, is_checked, period = 0, False, PERIOD
     seen: set[int] = set()
-    last_shown = last_news = time.monotonic()
-    earliest = last_news + 2 * PERIOD
+    began = last_shown = last_news = time.monotonic()
     for shown, is_short in _offers(client, name, seen):
         if news := [each for each in shown if each.sequence not in seen]:
             copy([each for each in news if not is_pad(each)])
             seen.update(each.sequence for each in news)
+            if not all(map(is_pad, news)):
+                period = PERIOD  # If the channel looked sound, it was not.
         now = time.monotonic()
         last_shown, last_news = now if shown else last_shown, now if news else last_news
         end = end or next((e.sequence - places[e.id] for e in shown if e.id in places), 0)
         if end and first and not gaps(((e, e) for e in {*seen, end} if e <= end), first):
             return
-        if end and is_short and not is_hidden:
-            try:
+        if end and is_short and not is_checked:
+            is_checked = True
+            with contextlib.suppress(DeadReader):
                 Channel(client, name, expiring=False).steady_head()
-            except DeadReader:
-                is_hidden = True
-            else:
-                return
+                # Slow peeks can agree by chance, so a dead peek still gets its turns to offer.
+                began, period = time.monotonic(), min(SEARCH_WAIT, PERIOD)
         # A dead peek shows a part at a time, so it is not enough that nothing was new.
         is_empty = now > min(last_shown + SEARCH_WAIT, last_news + _HOPELESS * PERIOD)
-        if stopping() or (is_empty and now > max(earliest, last_news + PERIOD)):
+        if stopping() or (is_empty and now > max(began + 2 * period, last_news + period)):
             return
 
 
