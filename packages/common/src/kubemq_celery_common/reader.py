@@ -64,7 +64,7 @@ class Reader:
         #: What the last peek showed, and for each message whether the caller was given it.
         self._shown: list[tuple[Message, bool]] = []
         self._trusted = self._behind = self._near_end = False
-        self._width, self._last_pad = 1, 0
+        self._width, self._last_pad, self._pads_going = 1, 0, 0
         self._first_keys: set[str] = set()
         self._latest_keys: OrderedDict[str, None] = OrderedDict()
         #: When the last look began, by the server's clock.
@@ -84,8 +84,8 @@ class Reader:
 
     @property
     def pads(self) -> int:
-        """How many of the channel's messages are known to be pads."""
-        return self.inherited_pads + self._own_pads
+        """How many of the channel's messages are pads that no take may have removed."""
+        return max(self.inherited_pads + self._own_pads - self._pads_going, 0)
 
     @property
     def idle(self) -> bool:
@@ -138,6 +138,8 @@ class Reader:
             fresh = self.client.now() - head.timestamp < timings.beat
             if page := self._read(most, [head] if fresh else None):
                 return page
+        elif watch:
+            self.inherited_pads = 0  # The channel is empty, so they have aged out.
         while self._width > 1 or self._near_end or not self._trusted:
             if page := self._read(most):
                 return page
@@ -174,6 +176,7 @@ class Reader:
         given = [index for index, (_, is_given) in enumerate(self._shown) if is_given]
         end = given[len(messages)] if len(messages) < len(given) else len(self._shown)
         doomed = [message for message, _ in self._shown[:end]]
+        self._pads_going = sum(map(is_pad, doomed))
         self.before_take()
         self.handled.update(each.sequence for each in doomed)
         self._take = self.client.start_take(self.channel, end, wake), doomed
@@ -213,6 +216,7 @@ class Reader:
             number = self._peeker.number_of(each)
             self._peeker.pads_removed = max(self._peeker.pads_removed, number)
             self.inherited_pads = max(self.inherited_pads - (not number), 0)
+        self._pads_going = 0
         self.handled -= sequences
         self._near_end = self._near_end and self._own_pads > 0
         if sequences == {each.sequence for each in doomed}:

@@ -69,6 +69,8 @@ class QueueReader(Reader):
 
     def before_take(self) -> None:
         self._confirm()
+        if self.pads < self._recorded_pads:
+            self._record(_UNKNOWN)
 
     def on_gap(self, count: int) -> None:
         self._confirm()  # They may have gone to a reader that took over from this one.
@@ -98,15 +100,13 @@ class QueueReader(Reader):
     def record_pads(self) -> None:
         """Let counts allow for pads that wait behind a backlog."""
         if self._is_recorded and self.pads != self._recorded_pads:
-            self._registry.offer(self._position(_UNKNOWN))
+            self._record(_UNKNOWN)
 
     def close(self) -> None:
         super().close()
         if self._is_recorded:
             self._confirm()
-            self._registry.offer(
-                self._position(_UNKNOWN if self.position is None else self.position)
-            )
+            self._record(_UNKNOWN if self.position is None else self.position)
 
     def _resume(self) -> None:
         """Start where the last reader stopped, so that whatever has gone since shows as a gap."""
@@ -119,7 +119,7 @@ class QueueReader(Reader):
         elif not record:
             # It is a new channel, unless its record went with all else that the server deleted.
             self.position, self._position_is_a_guess = 0, True
-        self._registry.offer(self._position(_UNKNOWN))  # In case this reader dies.
+        self._record(_UNKNOWN)  # In case this reader dies.
 
     def _ask_for_losses(self) -> None:
         """The community server counts what it has deleted, but only until the next read."""
@@ -129,9 +129,13 @@ class QueueReader(Reader):
         if depth and depth.dropped:
             self.on_gap(depth.dropped)
 
-    def _position(self, sequence: int) -> Record:
-        self._recorded_pads = self.pads
-        return self._registry.successor("position", self.channel, sequence, self.pads, lasting=True)
+    def _record(self, position: int) -> None:
+        """Counts subtract these pads even after this reader has died, so they must all be there."""
+        registry, pads = self._registry, self.pads
+        if pads:
+            self.await_pads()
+        registry.offer(registry.successor("position", self.channel, position, pads, lasting=True))
+        self._recorded_pads = pads
 
 
 def close_all(readers: Iterable[Reader]) -> None:
