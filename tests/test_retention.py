@@ -12,6 +12,7 @@ from kubemq_celery_common.timings import timings
 from tests.support.commands import ask, problems
 from tests.support.deployment import after
 from tests.support.isolation import stop_lasting_threads, stop_standbys
+from tests.support.proxy import Proxy
 
 
 def brief(setting, seconds):
@@ -107,6 +108,21 @@ def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
     with deployment.app.connection_for_write() as connection:
         deployment.send("work", "new", connection=connection)
         deployment.wait_for_size(2)
+
+
+def test_upkeep_once_rescues_across_a_link_that_is_slower_than_its_beat(
+    deployment, own_broker, tmp_path
+):
+    worker = deployment.worker(pool="solo", task_acks_late=True)
+    deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
+    deployment.wait_for_count(1, "start")
+    deployment.wait_for_size(0)
+    worker.kill()
+    timings.beat = 0.02
+    with Proxy(own_broker.address, delay=timings.beat * 0.6) as proxy:
+        status, output = deployment.run("kubemq", "upkeep", "--once", broker_url=proxy.url)
+    assert status == 0, output
+    deployment.wait_for_size(1)
 
 
 def test_upkeep_goes_on_after_a_restart_of_the_server(deployment, own_broker):

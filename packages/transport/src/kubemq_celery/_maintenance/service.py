@@ -92,8 +92,12 @@ class Maintenance:
             self._claims.release([self._lead] if self._lead else [])
 
     def _until_silence_shows(self, is_done: Callable[[], bool]) -> None:
-        until = time.monotonic() + timings.silence + 4 * timings.beat
-        while not (is_done() or self._looking.stopping or time.monotonic() > until):
+        enough = self._member.echoes + timings.silence / timings.beat + 4
+        while not self._looking.stopping:
+            is_last_try = self._member.echoes >= enough
+            if is_done() or is_last_try:
+                return
+            self._member.raise_if_failed()
             self._looking.sleep(timings.beat / 2)
 
     def _is_ours(self, queue: str) -> bool:

@@ -52,6 +52,8 @@ class Member:
         self.heard_until, self.lapses = time.monotonic(), 0
         self._echo_sent, self._echo_is_out, self._next_beat = 0.0, False, 0.0
         self._beats_unheard = 0
+        #: Silence is measured in these, so that it takes longer on a slow link or a busy machine.
+        self.echoes = 0
         self._echoed = threading.Event()
         #: For each watched address, the echoes since it was heard, and when it was asked about.
         self._misses: dict[str, int] = {}
@@ -194,6 +196,7 @@ class Member:
         # After a stall several come at once, before anyone has had time to answer.
         if sent == self._echo_sent:
             self._echo_is_out = False
+            self.echoes += 1
             for address in list(self._misses):
                 self._misses[address] = self._misses.get(address, 0) + 1
 
