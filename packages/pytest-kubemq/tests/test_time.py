@@ -193,6 +193,18 @@ def test_a_chord_waits_for_a_delayed_member(kubemq_broker, kubemq_celery_worker,
     assert result.result == ["a", "b"]
 
 
+def test_advance_waits_for_a_worker_that_is_only_slow(
+    request, monkeypatch, kubemq_broker, app, remind
+):
+    monkeypatch.setattr("pytest_kubemq._celery.controller.PATIENCE", 2)
+    worker = request.getfixturevalue("kubemq_celery_worker")
+    remind.apply_async(["first", 60], countdown=60)
+    worker.wait_until_idle(timeout=60)
+    worker.consumer.call_soon(time.sleep, 5)
+    kubemq_broker.advance(150)
+    assert app.ran == ["first", "first again"]
+
+
 def test_a_task_that_waits_for_the_test_does_not_stop_time(
     request, monkeypatch, kubemq_broker, app
 ):

@@ -1,6 +1,5 @@
 """The worker that a test is given. The test's thread only posts to it, and waits."""
 
-import math
 import queue
 import time
 from collections import deque
@@ -18,6 +17,8 @@ from .timeline import PATIENCE, Timeline
 _RECHECK_SECONDS = 0.01
 #: The patience for a worker that has not moved since it last ran out.
 _WHEN_STUCK = 0.25
+#: The patience for a worker that has no task to be stuck in. A busy machine can take over 5 s.
+_WHEN_SLOW = 30.0
 _LONGEST_CATCH_UP = 120.0
 
 
@@ -41,13 +42,13 @@ class Worker(TestWorkController):  # type: ignore[misc]
         """
         __tracebackhide__ = True
         timeout = checked("timeout", timeout, seconds)
-        if not self._becomes_idle(timeout, math.inf):
+        if not self._becomes_idle(timeout, may_give_up=False):
             raise AssertionError(f"the worker was busy after {timeout:g} s:\n{self._diary.text()}")
 
     def _catch_up(self) -> None:
         """Wait for it to be idle, unless it is stuck, as in a task that waits for the test."""
         began = monotonic()
-        idle = self._becomes_idle(_LONGEST_CATCH_UP, _WHEN_STUCK if self._stuck else PATIENCE)
+        idle = self._becomes_idle(_LONGEST_CATCH_UP, may_give_up=True)
         if monotonic() - began >= _LONGEST_CATCH_UP:
             raise AssertionError(f"the worker's tasks have no end:\n{self._diary.text()}")
         if not (idle or self._stuck):
@@ -59,10 +60,11 @@ class Worker(TestWorkController):  # type: ignore[misc]
         self._to_serve.extend(declare or ())
         self.consumer.call_soon(self._start_serving)
 
-    def _becomes_idle(self, timeout: float, patience: float) -> bool:
-        """Give up after `timeout`, or once nothing has happened for `patience`."""
+    def _becomes_idle(self, timeout: float, may_give_up: bool) -> bool:
+        """Return False after `timeout`, or if it `may_give_up` once nothing happens for long."""
         answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        deadline, give_up, seen = monotonic() + timeout, monotonic() + patience, self._diary.length
+        deadline, seen, patience = monotonic() + timeout, self._diary.length, self._patience()
+        give_up = monotonic() + (_WHEN_STUCK if self._stuck else patience)
         self.consumer.call_soon(self._ask, answers)
         while True:
             try:
@@ -73,18 +75,27 @@ class Worker(TestWorkController):  # type: ignore[misc]
                 self.consumer.call_soon(self._ask, answers)
             except queue.Empty:
                 pass
-            if self._diary.length != seen:
-                give_up, seen = monotonic() + max(patience, PATIENCE), self._diary.length
-            if monotonic() >= min(deadline, give_up):
+            if (latest := (self._diary.length, self._patience())) != (seen, patience):
+                seen, patience = latest
+                give_up = monotonic() + patience
+            if monotonic() >= deadline or (may_give_up and monotonic() >= give_up):
                 return False
+
+    def _patience(self) -> float:
+        return PATIENCE if self._has_tasks() or self._is_limited() else _WHEN_SLOW
+
+    def _has_tasks(self) -> bool:
+        return any(request.app is self.app for request in tuple(state.reserved_requests))
+
+    def _is_limited(self) -> bool:
+        return any(each and each.contents for each in tuple(self.consumer.task_buckets.values()))
 
     # On the worker's thread
 
     def _ask(self, answers: "queue.SimpleQueue[bool]") -> None:
         def answer() -> None:
-            limited = any(each and each.contents for each in self.consumer.task_buckets.values())
             busy = busy_before or self._has_tasks() or self._diary.length != before
-            answers.put(not (self._pacing.reschedule() or limited or busy))
+            answers.put(not (self._pacing.reschedule() or self._is_limited() or busy))
 
         before, busy_before = self._diary.length, self._has_tasks()
         self._pacing.reschedule()
@@ -95,10 +106,6 @@ class Worker(TestWorkController):  # type: ignore[misc]
         finally:
             if not sent:
                 answers.put(False)
-
-    def _has_tasks(self) -> bool:
-        """Whether its pool has tasks, which only a pool other than solo runs beside this thread."""
-        return any(request.app is self.app for request in tuple(state.reserved_requests))
 
     def _start_serving(self) -> None:
         while self._to_serve and self.consumer.task_consumer:

@@ -7,6 +7,7 @@ each is taken as a span from the moment of publishing, and that span is counted 
 import contextlib
 import heapq
 import importlib
+import itertools
 import math
 import threading
 import time
@@ -28,6 +29,8 @@ from .scheduling import run_scheduler
 #: How long `advance` waits for a worker that is getting nowhere, before it goes on without it.
 PATIENCE = 5.0
 _RECHECK_SECONDS = 0.002
+#: However slow each is, a task gets this many turns to come down the ladder's rungs.
+_TURNS = 16
 
 
 class Timeline:
@@ -92,12 +95,12 @@ class Timeline:
         assert self.fake
         now, deadline = self.now(), monotonic() + PATIENCE
         self._release(now)
-        while True:
+        for turn in itertools.count(1):
             for catch_up in self.workers:
                 catch_up()
             # One may have been on its way between two channels.
             again, soonest = self._release(now)
-            if not again or monotonic() >= deadline:
+            if not again or (turn >= _TURNS and monotonic() >= deadline):
                 break
             time.sleep(_RECHECK_SECONDS)
         # Only the broker knows of other processes' tasks, and it cannot see into the worker.
