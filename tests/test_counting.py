@@ -40,3 +40,15 @@ def test_pads_that_the_server_has_deleted_are_forgotten(deployment, new_reader):
     reader.close()
     deployment.send("work", "second")
     deployment.wait_for_size(1)
+
+
+def test_a_loss_that_may_include_pads_is_reported_as_a_bound(deployment, new_reader, caplog):
+    reader = new_reader()
+    reader.peek()
+    reader.add_pad()
+    reader.close()
+    reader.client.take(deployment.queue, gone := 1 + reader.pads)
+    deployment.send("work", "second")
+    assert len((successor := new_reader()).peek()) == 1
+    assert f"deleted up to {gone} unread" in caplog.text
+    assert successor.inherited_pads == 0

@@ -74,8 +74,9 @@ class QueueReader(Reader):
 
     def on_gap(self, count: int) -> None:
         self._confirm()  # They may have gone to a reader that took over from this one.
-        loss = Record("loss", self.own_name, (count, self._position_is_a_guess))
-        self._position_is_a_guess = False
+        is_at_most = self._position_is_a_guess or self.inherited_pads > 0
+        loss = Record("loss", self.own_name, (count, is_at_most))
+        self._position_is_a_guess, self.inherited_pads = False, max(self.inherited_pads - count, 0)
         logger.warning("KubeMQ deleted %s. %s", describe_loss(loss), LOSS_REMEDY)
         # A queue that goes on overflowing must not fill the registry.
         known = [each.fields[0] for each in self._registry.find("loss", self.own_name)]
