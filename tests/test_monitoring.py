@@ -74,7 +74,8 @@ def test_metrics_count_each_state_and_make_no_channel(deployment, own_broker, tm
         lambda: list(map(scrape().get, [*states, ("workers",)])) == [4, 1, 1, 1, 1, 1]
     )
     age = ("oldest_task_age_seconds", ODD)
-    assert 0 < first[age] < scrape()[age]
+    # It has no value while the new worker's maintenance looks at that queue.
+    assert 0 < first[age] < deployment.wait_for(lambda: scrape().get(age))
     worker.kill()
     deployment.wait_for(lambda: scrape()["workers",] == 0)
 

@@ -62,6 +62,7 @@ def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, s
         task = {"task": "work", "id": "id"}
         connection.Producer().publish([["undeclared"], {}, {}], routing_key=bare, headers=task)
     deployment.wait_for(after(seconds * 1.5), timeout=seconds * 2)
+    assert [keys_on(deployment, each, 1) for each in (bare, dead)] == [["undeclared"], ["letter"]]
     # A round that is cut short leaves the order to whoever resumes it.
     registry = connect(deployment.app).registry
     record = registry.one("renewal", unserved)
@@ -73,7 +74,6 @@ def test_an_unserved_queue_outlasts_the_retention_in_order(deployment, keeper, s
     stop_standbys()
     assert "deleted" not in deployment.logs()
     assert keys_on(deployment, unserved, 81) == [80, *range(80)]
-    assert [keys_on(deployment, each, 1) for each in (bare, dead)] == [["undeclared"], ["letter"]]
 
 
 def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broker, tmp_path):
