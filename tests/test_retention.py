@@ -95,14 +95,18 @@ def test_upkeep_once_renews_recovers_and_moves_what_is_due(deployment, own_broke
     assert sorted(keys_on(deployment, deployment.queue, 2)) == ["orphan", "scheduled"]
 
 
-def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
-    deployment, own_broker, tmp_path
-):
+def kill_a_worker_with_a_task(deployment):
     worker = deployment.worker(pool="solo", task_acks_late=True)
-    deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
+    deployment.send("work", "orphan", 0, str(deployment.folder / "gate"))
     deployment.wait_for_count(1, "start")
     deployment.wait_for_size(0)
     worker.kill()
+
+
+def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
+    deployment, own_broker
+):
+    kill_a_worker_with_a_task(deployment)
     stop_lasting_threads()
     timings.no_leader = 0
     with deployment.app.connection_for_write() as connection:
@@ -110,14 +114,8 @@ def test_a_new_producer_that_hears_of_no_leader_rescues_a_dead_worker_s_task(
         deployment.wait_for_size(2)
 
 
-def test_upkeep_once_rescues_across_a_link_that_is_slower_than_its_beat(
-    deployment, own_broker, tmp_path
-):
-    worker = deployment.worker(pool="solo", task_acks_late=True)
-    deployment.send("work", "orphan", 0, str(tmp_path / "gate"))
-    deployment.wait_for_count(1, "start")
-    deployment.wait_for_size(0)
-    worker.kill()
+def test_upkeep_once_rescues_across_a_link_that_is_slower_than_its_beat(deployment, own_broker):
+    kill_a_worker_with_a_task(deployment)
     timings.beat = 0.02
     with Proxy(own_broker.address, delay=timings.beat * 0.6) as proxy:
         status, output = deployment.run("kubemq", "upkeep", "--once", broker_url=proxy.url)
