@@ -1,4 +1,7 @@
+import contextlib
 import itertools
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -49,6 +52,32 @@ def app(make_app):
 @pytest.fixture
 def writer(make_app):
     return make_app().backend
+
+
+MAKES_AN_APP = """
+import os, sys, celery
+
+app = celery.Celery(broker="memory://", backend=sys.argv[1])
+options = app.conf.result_backend_transport_options = {"result_channel_prefix": sys.argv[2]}
+"""
+
+
+@pytest.fixture
+def start_program(kubemq_url, kubemq_prefix):
+    """Start Python on source that finds an `app`, and its backend's `options` still to be read.
+
+    Forks belong in such a program. This process runs gRPC servers, which can abort its children.
+    """
+
+    def start(source, url=kubemq_url):
+        command = [sys.executable, "-c", MAKES_AN_APP + source, url, kubemq_prefix]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        program = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+        stack.callback(program.kill)
+        return program
+
+    with contextlib.ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Chords with the test in the workers' place, so that it decides who reports when."""
 
-import multiprocessing
-import os
 import random
 import signal
 import threading
@@ -147,19 +145,27 @@ def test_an_oversized_member_fails_the_body(make_app, member):
         app.AsyncResult("g-body").get(timeout=10)
 
 
-def test_a_redelivery_fires_for_a_worker_that_died_firing(app, finish, bodies, monkeypatch):
-    def die_on_publishing():
-        signals.before_task_publish.connect(
-            lambda **_: os.kill(os.getpid(), signal.SIGKILL), weak=False
-        )
-        finish(0)
+DIES_ON_PUBLISHING = """
+import signal
+from celery.app.task import Context
+from kubemq_celery_backend._store import claims
 
+claims.SECONDS = 1.0
+celery.signals.before_task_publish.connect(
+    lambda **_: os.kill(os.getpid(), signal.SIGKILL), weak=False
+)
+body = app.signature("body", task_id="g-body")
+request = Context(id="g0", group="g", group_index=0, chord=body)
+app.backend.on_chord_part_return(request, "SUCCESS", 0)
+"""
+
+
+def test_a_redelivery_fires_for_a_worker_that_died_firing(
+    app, finish, bodies, start_program, monkeypatch
+):
     monkeypatch.setattr(claims, "SECONDS", 1.0)
     app.backend.set_chord_size("g", 1)
-    worker = multiprocessing.get_context("fork").Process(target=die_on_publishing, daemon=True)
-    worker.start()
-    worker.join(30)
-    assert worker.exitcode == -signal.SIGKILL
+    assert start_program(DIES_ON_PUBLISHING).wait(60) == -signal.SIGKILL
     finish(0)
     assert bodies == [[0]]
 

@@ -1,5 +1,3 @@
-import multiprocessing
-import os
 import subprocess
 import sys
 import threading
@@ -72,19 +70,15 @@ def test_the_notices_of_a_chord_s_members_are_gathered_and_all_heard(
 
 
 EXITING_PROGRAM = """
-import sys, celery.app.task
+from celery.app.task import Context
 
-options = {"result_channel_prefix": sys.argv[2]}
-backend = celery.Celery(backend=sys.argv[1], result_backend_transport_options=options).backend
-backend.store_result("t", 1, "SUCCESS", request=celery.app.task.Context(chord="body"))
+app.backend.store_result("t", 1, "SUCCESS", request=Context(chord="body"))
 """
 
 
-def test_a_gathered_notice_is_sent_before_its_process_exits(
-    make_app, kubemq_url, kubemq_prefix, start_waiting
-):
+def test_a_gathered_notice_is_sent_before_its_process_exits(make_app, start_program, start_waiting):
     waiter = start_waiting(make_app(NEVER_PEEK_AGAIN).AsyncResult("t").get)
-    subprocess.run([sys.executable, "-c", EXITING_PROGRAM, kubemq_url, kubemq_prefix], check=True)
+    assert start_program(EXITING_PROGRAM).wait(60) == 0
     assert waiter.result(30) == 1
 
 
@@ -205,23 +199,34 @@ def test_sixteen_threads_wait_for_one_task(make_app, writer, start_waiting, toge
     assert [waiter.result(30) for waiter in waiters] == [10] * 16
 
 
-def test_forked_processes_wait_for_one_task(make_app, writer, start_waiting):
-    app = make_app(NEVER_PEEK_AGAIN)
-    parent = start_waiting(app.AsyncResult("t").get)
-    fork = multiprocessing.get_context("fork")
-    waiting = [fork.Event() for _ in range(3)]
+FORKS_WAITERS = """
+import multiprocessing, threading
+from concurrent.futures import ThreadPoolExecutor
 
-    def wait(event):
-        sys.exit(app.AsyncResult("t").get(timeout=60, interval=0.2, on_interval=event.set))
+options["peek_timeout"] = 3600
+fork = multiprocessing.get_context("fork")
+settled, waiting = threading.Event(), [fork.Event() for _ in range(3)]
 
-    children = [fork.Process(target=wait, args=[event], daemon=True) for event in waiting]
-    for child in children:
-        child.start()
-    assert all(event.wait(30) for event in waiting)
+def wait(event):
+    return app.AsyncResult("t").get(timeout=60, interval=0.2, on_interval=event.set)
+
+parent = ThreadPoolExecutor().submit(wait, settled)
+assert settled.wait(30)
+children = [fork.Process(target=lambda e=event: sys.exit(wait(e))) for event in waiting]
+for child in children:
+    child.start()
+print(all(event.wait(30) for event in waiting), flush=True)
+for child in children:
+    child.join(30)
+print(parent.result(30), *(child.exitcode for child in children), flush=True)
+"""
+
+
+def test_forked_processes_wait_for_one_task(writer, start_program):
+    program = start_program(FORKS_WAITERS)
+    assert program.stdout.readline() == "True\n"
     writer.mark_as_done("t", 10)
-    for child in children:
-        child.join(30)
-    assert [parent.result(30), *(child.exitcode for child in children)] == [10] * 4
+    assert program.stdout.readline() == "10 10 10 10\n"
 
 
 def test_a_large_group_takes_no_thread_for_each_member(app, writer, start_waiting):
@@ -365,7 +370,21 @@ def test_a_redelivery_s_success_stands_though_a_later_one_is_announced_first(
     assert waiters[0].result(30) == "first"
 
 
-def test_a_fork_does_not_wait_for_notices_to_be_sent(make_app, relay):
+FORKS_WHEN_TOLD = """
+import threading
+from celery.app.task import Context
+
+options["connection_timeout"] = 60
+app.backend.store_result("t", 1, "SUCCESS", request=Context(chord="body"))
+input()
+if not (child := os.fork()):
+    os._exit(0)
+sending = any(each.name == "kubemq-notices" for each in threading.enumerate())
+print(sending, os.waitpid(child, 0)[1], flush=True)
+"""
+
+
+def test_a_fork_does_not_wait_for_notices_to_be_sent(relay, start_program):
     sending, forked = threading.Event(), threading.Event()
 
     def hold_events(name, request, forward):
@@ -374,12 +393,9 @@ def test_a_fork_does_not_wait_for_notices_to_be_sent(make_app, relay):
             forked.wait(60)
         return forward()
 
-    backend = make_app({"connection_timeout": 60}, url=relay.url).backend
     relay.on_call = hold_events
-    backend.store_result("t", 1, "SUCCESS", request=Context(chord="body"))
+    program = start_program(FORKS_WHEN_TOLD, relay.url)
     assert sending.wait(30)
-    if not (child := os.fork()):
-        os._exit(0)
-    assert any(each.name == "kubemq-notices" for each in threading.enumerate())
+    print(file=program.stdin, flush=True)
+    assert program.stdout.readline() == "True 0\n"
     forked.set()
-    os.waitpid(child, 0)
