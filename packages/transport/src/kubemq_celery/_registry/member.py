@@ -26,6 +26,7 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.timings import timings
 
 from .._model.channels import journal_channel, seat_channel, seat_of
+from .._model.credit import Share, Want
 from .._model.records import Record
 from .duty import Duty
 from .registry import Registry
@@ -46,6 +47,7 @@ class Member:
         self.error: ConnectionFailed | None = None
         self.handlers: dict[str, Handler] = {"echo": self._on_echo, "ping": self._on_ping}
         self.handlers["status"] = lambda sender, *_: self.tell(sender, "report")
+        self.handlers["want"] = self._decline
         #: These are called each beat, and after each change of the registry or of `error`.
         self.on_beat: list[Callable[[], object]] = []
         #: When the last echo that came back was sent, and how often one has come too late.
@@ -187,6 +189,16 @@ class Member:
 
     def _on_ping(self, sender: str, *_: object) -> None:
         self.tell(sender, "pong")
+
+    def _decline(self, sender: str, fields: Any, _: bytes) -> None:
+        """A member with no dispatcher is lent credit too, while it has borrowed a queue's claim.
+
+        Standing credit waits until its line is given up, as it would be lent again at once.
+        """
+        want = Want(*fields)
+        if want.mode != "standing" or want.queues == []:
+            share = Share(want.line, want.limit, want.messages, busy=False, serving=False)
+            self.tell(sender, "share", share)
 
     def _on_echo(self, _: str, sent: float, __: bytes) -> None:
         self.lapses += not self.is_heard
