@@ -203,6 +203,50 @@ def test_entries_that_the_server_has_dropped_spoil_no_others(
     assert stored(make_app(), written) == written[:8] + written[10:]
 
 
+@pytest.fixture
+def hide_packs(client, shard_channel):
+    """Take records out of the index by their places, and return them."""
+
+    def hide(places):
+        taken = client.take(shard_channel("index"), 100)
+        records = [each for each in taken if not is_pad(each)]
+        hidden = [records[each] for each in places]
+        client.send_batch(each for each in records if each not in hidden)
+        return hidden
+
+    return hide
+
+
+@pytest.mark.parametrize("packed_meanwhile", [0, 8])
+@pytest.mark.parametrize("places", [[0], [1], [2], [0, 1, 2]], ids=str)
+def test_packs_that_a_steady_index_hides_for_a_while_are_not_taken_to_have_expired(
+    make_app, writer, ids, client, relay, inbox, hide_packs, store, stored, places, packed_meanwhile
+):
+    written, peeks = store(writer, ids(24)), itertools.count(1)
+    hidden = hide_packs(places)
+    written += store(writer, ids(packed_meanwhile))
+
+    def show_them_late(name, request, forward):
+        is_at_head = name == "peek" and request.MaxNumberOfMessages == 1
+        if is_at_head and request.Channel == inbox and next(peeks) == 6:
+            client.send_batch(hidden)
+        return forward()
+
+    relay.on_call = show_them_late
+    assert stored(make_app({"connection_timeout": 60}, url=relay.url), written) == written
+
+
+def test_a_listing_that_the_server_has_dropped_is_reported_once(
+    make_app, writer, ids, hide_packs, store, stored, caplog
+):
+    written, reader = store(writer, ids(16)), make_app({"connection_timeout": 60})
+    hide_packs([0])
+    for _ in range(2):
+        assert stored(reader, written) == written[8:]
+        written += store(writer, ids(8))
+    assert caplog.text.count("has dropped results") == 1
+
+
 def test_a_binder_that_the_server_has_dropped_is_reported_once(
     app, writer, ids, client, channels, store, stored, caplog, monkeypatch
 ):
@@ -215,7 +259,9 @@ def test_a_binder_that_the_server_has_dropped_is_reported_once(
 
 
 @pytest.mark.kubemq(only="fake", retention_seconds=600)
-def test_the_log_works_on_as_its_old_messages_go(make_app, ids, kubemq_broker, store, stored):
+def test_the_log_works_on_as_its_old_messages_go(
+    make_app, ids, kubemq_broker, store, stored, caplog
+):
     options = {"server_retention": 600}
     writer, rounds = make_app(options, result_expires=600).backend, []
     for _ in range(4):
@@ -223,6 +269,7 @@ def test_the_log_works_on_as_its_old_messages_go(make_app, ids, kubemq_broker, s
         kubemq_broker.advance(250)
         reader = make_app(options, result_expires=600)
         assert stored(reader, list(itertools.chain(*rounds))) == list(itertools.chain(*rounds[-2:]))
+    assert "has dropped" not in caplog.text
 
 
 def test_a_newer_format_is_refused_to_its_own_readers_and_outlasts_packing(

@@ -3,14 +3,16 @@
 import hashlib
 import logging
 import math
+import re
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kubemq_celery_common.formats import Format
 from kubemq_celery_common.messages import Message
+from kubemq_celery_common.reading import is_pad, pad
 
-from .entries import VALUE_KINDS, Entry, Kind, Slot
+from .entries import VALUE_KINDS, Entry, Kind, Slot, new_id
 from .rows import join_rows, split_rows
 
 logger = logging.getLogger(__package__)
@@ -20,6 +22,7 @@ INDEX = Format("celery-index", 1)
 SHARDS = 16
 #: No pack that we write is nearly this large once it is unpacked.
 _LARGEST_PACK = 16 * 2**20
+_MARK = re.compile(r"packed (\d+\.\d+) \w+")
 
 ByKey = dict[str, list[Entry]]
 #: The first and the last of a range of sequence numbers.
@@ -51,11 +54,25 @@ class Listing(NamedTuple):
     binder_time: float
     #: Four bytes for each key in the pack, which tell a reader whether to fetch it.
     fingerprints: bytes
+    #: The `time` of the latest pack with entries before it, by which a reader can miss that one.
+    previous: float = 0.0
+
+
+def mark(inbox: str, time: float) -> Message:
+    """Return a pad that names the latest pack with entries, which no listing does yet."""
+    return pad(inbox, f"packed {time} {new_id()}")
+
+
+def marks_in(inbox: Iterable[Message]) -> list[float]:
+    return [float(found[1]) for e in inbox if is_pad(e) and (found := _MARK.fullmatch(e.id))]
 
 
 def index_message(channel: str, listings: Iterable[Listing]) -> Message:
     rows = (
-        ([e.first, e.last, e.time, *e.slot, e.binder_bytes, e.binder_time], e.fingerprints)
+        (
+            [e.first, e.last, e.time, *e.slot, e.binder_bytes, e.binder_time, e.previous],
+            e.fingerprints,
+        )
         for e in listings
     )
     return Message(channel, join_rows(rows), metadata=INDEX.label)
@@ -65,13 +82,13 @@ def listings_in(message: Message) -> list[Listing]:
     if not INDEX.version_of(message):
         return []
     try:
-        rows = split_rows(message.body, (int, int, float, str, int, str, int, float))
+        rows = split_rows(message.body, (int, int, float, str, int, str, int, float, float))
     except ValueError as error:
         logger.error("Ignoring a damaged message on %r: %s", message.channel, error)
         return []
     return [
-        Listing(first, last, time, Slot(binder, position, name), size, begun, fingerprints)
-        for (first, last, time, binder, position, name, size, begun), fingerprints in rows
+        Listing(first, last, time, Slot(binder, position, name), size, begun, keys, previous)
+        for (first, last, time, binder, position, name, size, begun, previous), keys in rows
     ]
 
 

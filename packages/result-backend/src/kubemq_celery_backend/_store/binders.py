@@ -119,11 +119,7 @@ class Binders:
                 return message
             count = max(count, len(shown) + 2)
             last_news = time.monotonic() if len(shown) > before else last_news
-        logger.error(
-            "KubeMQ has dropped results from %r. Check its STORE_MAX_ limits, and that the option "
-            "server_retention is right.",
-            self.channel_of(slot),
-        )
+        report_dropped(self.channel_of(slot))
         return self._bodies.put(slot.id, Message("", b""), _ENVELOPE)
 
     def _has_room(self, stored: Sequence[Listing], size: int, now: float) -> bool:
@@ -145,3 +141,11 @@ class Binders:
         except TooLarge:
             return False
         return size < self._refused
+
+
+def report_dropped(channel: str) -> None:
+    logger.error(
+        "KubeMQ has dropped results from %r. Check its STORE_MAX_ limits, and that the option "
+        "server_retention is right.",
+        channel,
+    )

@@ -15,7 +15,7 @@ from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reading import is_pad, pad
 
 from .._format.entries import new_id
-from .._format.packs import Listing, gaps, listings_in
+from .._format.packs import Listing, gaps, listings_in, marks_in
 from .binders import SEARCH_WAIT
 from .channel import LARGEST_REPLY, Channel, DeadReader
 from .shard import Shard
@@ -34,15 +34,22 @@ _NUDGE = "nudge"
 def salvage(client: Client, old: Shard, new: Shard, stopping: Callable[[], bool]) -> None:
     """Copy the listings and the entries of a generation that nobody writes to any more."""
     listings: list[Listing] = []
+    marks: list[float] = []
 
     def adopt(messages: list[Message]) -> None:
         found = [each for message in messages for each in listings_in(message)]
         new.adopt(found)
         listings.extend(found)
 
+    def put(messages: list[Message]) -> None:
+        new.inbox.put(messages)
+        marks.extend(marks_in(messages))
+
     _drain(client, old.index.channel.name, adopt, None, stopping)
     packed = max((each.last for each in listings), default=0)
-    _drain(client, old.inbox.name, new.inbox.put, packed + 1, stopping)
+    _drain(client, old.inbox.name, put, packed + 1, stopping)
+    if old.index.lacks_a_pack(listings, marks):  # We were not open for any offer of it.
+        _drain(client, old.index.channel.name, adopt, None, stopping)
 
 
 def _drain(
@@ -64,7 +71,7 @@ def _drain(
     began = last_shown = last_news = time.monotonic()
     for shown, is_short in _offers(client, name, seen):
         if news := [each for each in shown if each.sequence not in seen]:
-            copy([each for each in news if not is_pad(each)])
+            copy(news)
             seen.update(each.sequence for each in news)
             if not all(map(is_pad, news)):
                 period = PERIOD  # If the channel looked sound, it was not.

@@ -2,8 +2,9 @@
 
 A write is one send to the *inbox*. A peek shows only so many messages, so now and then a process
 packs the inbox: it lists a pack in the index, stores the pack in a binder, and only then removes
-what it copied. Every sequence number of the inbox is therefore in the inbox or in a listing. A
-reader checks that, so it never mistakes a hidden entry for an absent one.
+what it copied. Every sequence number of the inbox is therefore in the inbox or in a listing. Each
+listing also names the pack before it, and a *mark* in the inbox names the latest. A reader checks
+all that, so as not to mistake a hidden entry for one that is absent or has expired.
 """
 
 import bisect
@@ -23,7 +24,18 @@ from kubemq_celery_common.reading import is_pad, pad
 from kubemq_celery_common.signals import uninterrupted
 
 from .._format.entries import Slot
-from .._format.packs import ByKey, Listing, Span, beside, by_key, pack, place_of, unpack
+from .._format.packs import (
+    ByKey,
+    Listing,
+    Span,
+    beside,
+    by_key,
+    mark,
+    marks_in,
+    pack,
+    place_of,
+    unpack,
+)
 from .._settings import BackendSettings
 from .binders import Binders
 from .cache import Cache
@@ -117,7 +129,7 @@ class Shard:
             if listing.time < after:
                 break
             if likely := [
-                key for key, mark in fingerprints.items() if mark in listing.fingerprints
+                key for key, sign in fingerprints.items() if sign in listing.fingerprints
             ]:
                 # A process that died after listing a pack leaves its entries to the next one.
                 packed = self._open(listing.slot, expected=listing.first < lowest)
@@ -138,14 +150,18 @@ class Shard:
             # Numbers that the server has dropped are listed too, so that readers need not wonder.
             first = messages[0].sequence
             first = max((each.last + 1 for each in listed[0] if 0 < each.last < first), default=1)
+            earlier = [*marks_in(view.messages), *(e.time for e in listed[0] if e.fingerprints)]
             listing = self._binders.next_listing(listed[0], len(body))._replace(
                 first=min(first, messages[0].sequence),
                 last=messages[-1].sequence,
                 fingerprints=fingerprints,
+                previous=max(earlier, default=0.0),
             )
             self.index.add([listing], listed, has_turn)
             if body:
                 self._binders.put(listing.slot, body)
+            if latest := listing.time if body else listing.previous:
+                self._client.send(mark(self.inbox.name, latest))
             if has_turn():
                 with uninterrupted():
                     self.inbox.remove(messages)
@@ -206,14 +222,13 @@ class Shard:
             began = time.monotonic()
             with self._lock:
                 view = self._read_inbox()
-                snapshot = (
-                    self._check(began, view, None if growing else known) if view.whole else None
-                )
+                usable = None if growing else known
+                snapshot = self._check(began, view, usable, growing) if view.whole else None
             if overfull := not view.whole:
                 # Readers that arrive together can fill an inbox with pads. In turn, each sees it.
                 view = self.pack()
                 with self._lock:
-                    snapshot = self._check(began, view, None) if view.whole else None
+                    snapshot = self._check(began, view, None, growing) if view.whole else None
             self._snapshot = snapshot or known
         if overfull:
             return snapshot
@@ -223,15 +238,23 @@ class Shard:
                 self.tidy()
         return snapshot
 
-    def _check(self, began: float, view: View, known: Snapshot | None) -> Snapshot | None:
+    def _check(
+        self, began: float, view: View, known: Snapshot | None, growing: bool
+    ) -> Snapshot | None:
         """Return None if messages are missing that may turn up."""
         head = view.messages[0]
+
+        def read_index(upto: int | None = None) -> list[Listing] | None:
+            if growing:  # Packs are adopted in any order.
+                return listed[0] if (listed := self.index.read()) else None
+            return self.index.read_all(marks_in(view.messages), upto)
+
         if known and known.head.id == head.id:
             listings = known.listings
         elif head.sequence == 1 and not self.generation:
             listings = []
-        elif listed := self.index.read(None if self.generation else head.sequence - 1):
-            listings = listed[0]
+        elif (listed := read_index(None if self.generation else head.sequence - 1)) is not None:
+            listings = listed
         else:
             return None
         listings, dropped = beside(listings, view.messages)
@@ -242,9 +265,9 @@ class Shard:
             again = self.inbox.read().messages
             if not {e.id for e in view.messages} >= {e.id for e in again[: len(view.messages)]}:
                 return None
-            if again[0].id != head.id or not (listed := self.index.read()):
+            if again[0].id != head.id or (listed := read_index()) is None:
                 return None
-            listings, dropped = beside(listed[0], view.messages)
+            listings, dropped = beside(listed, view.messages)
         return Snapshot(began, head, by_key(view.messages), listings, dropped)
 
     def _open(self, slot: Slot, *, expected: bool) -> ByKey:
