@@ -3,6 +3,7 @@
 import itertools
 import random
 import secrets
+import time
 
 import pytest
 from celery import states
@@ -10,10 +11,12 @@ from kubemq.grpc import kubemq_pb2 as pb
 
 from kubemq_celery_backend._format.packs import SHARDS, place_of
 from kubemq_celery_backend._store import binders, turn
-from kubemq_celery_backend._store.channel import Channel
+from kubemq_celery_backend._store.channel import PAD_SECONDS, Channel
 from kubemq_celery_common import KubeMQError
+from kubemq_celery_common.client import Client
 from kubemq_celery_common.messages import Message
 from kubemq_celery_common.reading import is_pad, pad
+from kubemq_celery_common.settings import Settings
 
 pytestmark = [
     pytest.mark.parametrize("layout", ["shared"]),
@@ -136,6 +139,21 @@ def test_a_reader_does_not_answer_many_pads_with_as_many_of_its_own(client, inbo
     before = len(channel._known) + 300
     assert channel.read().whole
     assert len(channel._known) - before <= 16
+
+
+def test_a_read_whose_pads_expire_before_they_show_sends_new_ones(client, relay, inbox):
+    client.send_batch([Message(inbox, b"lasts")] * 3)
+    settings = Settings.read(relay.url, {"connection_timeout": 30})
+    channel, delays = Channel(Client(settings), inbox, expiring=True), [PAD_SECONDS + 0.5]
+    channel._patience = 60  # As after some late peeks.
+
+    def delay_the_first_long_peek(name, request, forward):
+        if name == "peek" and request.MaxNumberOfMessages > 1 and delays:
+            time.sleep(delays.pop())
+        return forward()
+
+    relay.on_call = delay_the_first_long_peek
+    assert [each.body for each in channel.read().messages if not is_pad(each)] == [b"lasts"] * 3
 
 
 def test_readers_clear_away_their_own_pads(app, ids, client, inbox):

@@ -158,6 +158,8 @@ class Channel:
                 again = None if self._expiration else self._peek_at_head()
                 if not (again and again.sequence == head.sequence):
                     return None
+            elif has_room and len(more) <= len(messages) and not _shows_any(more, pads):
+                return None  # Our pads have expired, or are with a dead reader.
             elif more and self._agree(head, more[0]):
                 messages = more
             else:
