@@ -82,6 +82,15 @@ def test_results_that_a_dead_reader_hides_come_back_by_themselves(
     assert eventually_stored(written) == written
 
 
+def test_a_packer_that_is_the_first_to_meet_a_dead_reader_loses_nothing(
+    writer, ids, shard_channel, crash, store, eventually_stored
+):
+    written = store(writer, ids(13))
+    crash(shard_channel("inbox"), "peek")
+    written += store(writer, ids(20))
+    assert eventually_stored(written) == written
+
+
 @pytest.mark.parametrize("role", ["index", "turns", "binder", "directory"])
 def test_a_dead_reader_on_any_other_channel_hides_nothing_for_long(
     make_app, writer, ids, channels, crash, role, store, eventually_stored

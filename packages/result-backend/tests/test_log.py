@@ -221,6 +221,27 @@ def test_entries_that_the_server_has_dropped_spoil_no_others(
     assert stored(make_app(), written) == written[:8] + written[10:]
 
 
+def test_a_packer_does_not_list_an_entry_that_one_read_has_hidden_as_dropped(
+    app, make_app, ids, relay, client, inbox, shard_channel, store, stored
+):
+    index, peeked = shard_channel("index"), set()
+
+    def hide_the_second_until_the_index_is_read(name, request, forward):
+        if name != "peek":
+            return forward()
+        peeked.add(request.Channel)
+        reply = pb.ReceiveQueueMessagesResponse.FromString(forward())
+        if request.Channel == inbox and index not in peeked:
+            del reply.Messages[1:2]
+        return reply.SerializeToString()
+
+    relay.on_call = hide_the_second_until_the_index_is_read
+    written = store(make_app(url=relay.url).backend, ids(8))
+    assert index in peeked
+    assert all(map(is_pad, client.peek(index, 100)))
+    assert stored(app, written) == written
+
+
 @pytest.fixture
 def hide_packs(client, shard_channel):
     """Take records out of the index by their places, and return them."""

@@ -147,6 +147,9 @@ class Shard:
             messages = view.messages[: bisect.bisect(sizes, _PACK_BYTES) + 1]
             fingerprints, body = pack(messages)
             listed = self._retrying(self.index.read)
+            with self._lock:
+                if beside(listed[0], messages)[1] and not self._stays_as(view):
+                    return view
             # Numbers that the server has dropped are listed too, so that readers need not wonder.
             first = messages[0].sequence
             first = max((each.last + 1 for each in listed[0] if 0 < each.last < first), default=1)
@@ -259,16 +262,18 @@ class Shard:
             return None
         listings, dropped = beside(listings, view.messages)
         if dropped and not (known and known.dropped == dropped):
-            # The server's retention drops messages too, and then they stay missing.
-            self.inbox.steady_head(head)
-            time.sleep(_PAUSE)
-            again = self.inbox.read().messages
-            if not {e.id for e in view.messages} >= {e.id for e in again[: len(view.messages)]}:
-                return None
-            if again[0].id != head.id or (listed := read_index()) is None:
+            if not self._stays_as(view) or (listed := read_index()) is None:
                 return None
             listings, dropped = beside(listed, view.messages)
         return Snapshot(began, head, by_key(view.messages), listings, dropped)
+
+    def _stays_as(self, view: View) -> bool:
+        """Tell whether what the inbox lacked stays missing, as when the server has dropped it."""
+        head, shown = view.messages[0], {each.id for each in view.messages}
+        self.inbox.steady_head(head)
+        time.sleep(_PAUSE)
+        again = self.inbox.read().messages[: len(view.messages)]
+        return again[0].id == head.id and shown >= {each.id for each in again}
 
     def _open(self, slot: Slot, *, expected: bool) -> ByKey:
         if (entries := self._unpacked.get(slot.id)) is None:
