@@ -15,6 +15,7 @@ from kubemq.grpc import kubemq_pb2 as pb
 from kubemq_celery_backend._format.packs import place_of
 from kubemq_celery_backend._store import log
 from kubemq_celery_common.client import Client
+from kubemq_celery_common.reading import is_pad
 from kubemq_celery_common.settings import Settings
 
 
@@ -91,6 +92,20 @@ def ids(kubemq_prefix):
 def shard_channel(writer):
     """Name a channel of shard 0."""
     return lambda role, generation=0: writer._settings.store_channel(role, 0, generation)
+
+
+@pytest.fixture
+def hide_packs(client, shard_channel):
+    """Take records out of the index by their places, and return them."""
+
+    def hide(places):
+        taken = client.take(shard_channel("index"), 100)
+        records = [each for each in taken if not is_pad(each)]
+        hidden = [records[each] for each in places]
+        client.send_batch(each for each in records if each not in hidden)
+        return hidden
+
+    return hide
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from celery import states
 from kubemq_celery_backend._format.packs import place_of
 from kubemq_celery_backend._store import claims, directory, log, salvage
 from kubemq_celery_common import ConnectionFailed
-from kubemq_celery_common.reading import is_pad, pad
+from kubemq_celery_common.reading import pad
 
 pytestmark = [
     pytest.mark.parametrize("layout", ["shared"]),
@@ -111,15 +111,12 @@ def test_a_salvage_is_whole_though_slow_peeks_make_a_dead_index_look_sound(
     assert eventually_stored(written) == written
 
 
-@pytest.mark.parametrize("place", [0, -1])
+@pytest.mark.parametrize("at", [0, -1])
 def test_a_salvage_that_has_missed_every_offer_of_a_listing_waits_for_more(
-    writer, client, ids, shard_channel, crash, store, eventually_stored, monkeypatch, place
+    writer, client, ids, shard_channel, hide_packs, crash, store, eventually_stored, monkeypatch, at
 ):
     written = store(writer, ids(20))
-    taken = client.take(shard_channel("index"), 100)
-    records = [each for each in taken if not is_pad(each)]
-    unseen, drain = [records.pop(place)], salvage._drain
-    client.send_batch(records)
+    unseen, drain = hide_packs([at]), salvage._drain
     crash(shard_channel("index"), "peek")
 
     def drain_and_show_the_rest(*arguments):

@@ -242,20 +242,6 @@ def test_a_packer_does_not_list_an_entry_that_one_read_has_hidden_as_dropped(
     assert stored(app, written) == written
 
 
-@pytest.fixture
-def hide_packs(client, shard_channel):
-    """Take records out of the index by their places, and return them."""
-
-    def hide(places):
-        taken = client.take(shard_channel("index"), 100)
-        records = [each for each in taken if not is_pad(each)]
-        hidden = [records[each] for each in places]
-        client.send_batch(each for each in records if each not in hidden)
-        return hidden
-
-    return hide
-
-
 @pytest.mark.parametrize("packed_meanwhile", [0, 8])
 @pytest.mark.parametrize("places", [[0], [1], [2], [0, 1, 2]], ids=str)
 def test_packs_that_a_steady_index_hides_for_a_while_are_not_taken_to_have_expired(

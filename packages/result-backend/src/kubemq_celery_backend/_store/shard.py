@@ -225,8 +225,7 @@ class Shard:
             began = time.monotonic()
             with self._lock:
                 view = self._read_inbox()
-                usable = None if growing else known
-                snapshot = self._check(began, view, usable, growing) if view.whole else None
+                snapshot = self._check(began, view, known, growing) if view.whole else None
             if overfull := not view.whole:
                 # Readers that arrive together can fill an inbox with pads. In turn, each sees it.
                 view = self.pack()
@@ -245,7 +244,7 @@ class Shard:
         self, began: float, view: View, known: Snapshot | None, growing: bool
     ) -> Snapshot | None:
         """Return None if messages are missing that may turn up."""
-        head = view.messages[0]
+        head, known = view.messages[0], None if growing else known
 
         def read_index(upto: int | None = None) -> list[Listing] | None:
             if growing:  # Packs are adopted in any order.
